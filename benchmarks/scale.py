@@ -22,18 +22,19 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
 from benchmarks import report
-from relight._base import commits, schema
-from relight._base.nodes import Node, walk
-from relight._base.storage import locate
-from relight._engine import committing, sharing, staging
-from relight._engine.capture import capture
-from relight._engine.packing import pack
-from relight._engine.stored import StoredTensor
-from relight._engine.survey import Survey
-from relight._formats.native.source import NativeSource
+from relight._api.adapter_table import ADAPTERS
+from relight._base.checksums import BLOCK_SIZE, DIGEST_SIZE, digest
+from relight._base.tree import Node, walk
+from relight._native import commits, committer, partitioner, schema, stager
+from relight._native.file_packer import pack
+from relight._native.reader import NativeSource
+from relight._ranks.world import group_ranks
+from relight._source.metadata import GENERATORS
+from relight._source.stored_tensors import StoredTensor
+from relight._state.capture import capture
+from relight._storage import locate
 from relight._torch import generators
 from relight._torch.sharding import Sharded, local_boxes
-from relight._torch.world import group_ranks
 
 LAYERS, WIDTH, HIDDEN, KEYS, TOKENS = 80, 8192, 28672, 1024, 128256
 LAYER = {
@@ -71,9 +72,9 @@ def captured_by(rank, size):
     state = {
         "model": Node("module", "Llama", {name: sharded(shape) for name, shape in named.items()}),
         "optimizer": Node("optimizer", "AdamW", optimizer, {"module": "model", "shapes": named}),
-        schema.GENERATORS: generators.capture(),
+        GENERATORS: generators.capture(),
     }
-    return capture(state, Survey({}), rehearsal=True)
+    return capture(state, ADAPTERS, rehearsal=True)
 
 
 class Coordinator:
@@ -95,7 +96,7 @@ class Coordinator:
             return judge([msgspec.msgpack.decode(message) for message in encoded])
 
     def decide_on_distinct(self, saves, messages, judge):
-        groups = self.decide(saves, map(schema.digest, messages), group_ranks)
+        groups = self.decide(saves, map(digest, messages), group_ranks)
         distinct = [messages[ranks[0]] for ranks in groups]
         return self.decide(saves, distinct, lambda sent: judge(list(zip(groups, sent, strict=True))))
 
@@ -104,43 +105,47 @@ def save(folder, size):
     """The rounds of `Stager.stage` and `commit`."""
     first, label = (
         Coordinator(),
-        committing.Label(
+        committer.Label(
             attempt=schema.new_attempt(), sequence=1, step=1000, epoch=0, metrics={}, config=b"null", history=[]
         ),
     )
     everyone, trees, catalogs, geometries, seen = set(range(size)), [], [], [], {}
     for rank in range(size):
         captured = captured_by(rank, size)
-        inventory = sharing.inventory(captured, rank)
-        trees.append([True, {name: schema.digest(tree) for name, tree in captured.trees.items()}])
+        inventory = partitioner.inventory(captured, rank)
+        trees.append([True, {name: digest(tree) for name, tree in captured.trees.items()}])
         catalogs.append(seen.setdefault(catalog := msgspec.msgpack.encode(inventory.catalog), catalog))
         geometries.append(msgspec.msgpack.encode(inventory.geometries))
-    _, holders = first.decide("every", trees, lambda messages: staging.judge_trees(messages, [0] * size))
+    _, holders = first.decide("every", trees, lambda messages: stager.judge_trees(messages, [0] * size))
     geometries = first.decide("first", geometries, list)
-    reply = first.decide_on_distinct("first", catalogs, lambda distinct: staging.judge_catalogs(distinct, geometries))
+    reply = first.decide_on_distinct("first", catalogs, lambda distinct: stager.judge_catalogs(distinct, geometries))
     with first.working("first"):
-        plan = msgspec.msgpack.decode(reply, type=sharing.Plan)
+        plan = msgspec.msgpack.decode(reply, type=partitioner.Partition)
 
     reports, receipts, data_files = [], [], 0
     for rank in range(size):
         captured = captured_by(rank, size)
-        reports.append(seen.setdefault(text := msgspec.msgpack.encode(staging._report(captured, plan.checked)), text))
+        reports.append(seen.setdefault(text := msgspec.msgpack.encode(stager._report(captured, plan.checked)), text))
         files = []
-        for packed in pack(captured, sharing.own_parts(captured, plan.layout, rank, everyone), (), staging._FILE_SIZE):
+        for packed in pack(
+            captured, partitioner.own_parts(captured, plan.layout, rank, everyone), (), stager._FILE_SIZE
+        ):
             name = schema.data_name(packed.component, label.attempt, rank, len(files), False)
-            digests = bytes(schema.DIGEST_SIZE * math.ceil(packed.size / schema.BLOCK_SIZE))
+            digests = bytes(DIGEST_SIZE * math.ceil(packed.size / BLOCK_SIZE))
             files.append(schema.File(name, packed.size, digests, packed.chunks))
-        own = {name: tree for name, tree in captured.trees.items() if sharing.holder_for(holders[name], rank) == rank}
-        index = committing.encode_index(own, files)
+        own = {
+            name: tree for name, tree in captured.trees.items() if partitioner.holder_for(holders[name], rank) == rank
+        }
+        index = committer.encode_index(own, files)
         Path(folder.path_of(schema.index_name(label.attempt, rank))).write_bytes(index)
-        receipts.append([len(index), schema.digest(index).hex(), sum(file.size for file in files)])
+        receipts.append([len(index), digest(index).hex(), sum(file.size for file in files)])
         data_files += len(files)
-    assert not first.decide_on_distinct("every", reports, staging.judge_reports)
+    assert not first.decide_on_distinct("every", reports, stager.judge_reports)
 
     receipts = first.decide("every", receipts, lambda messages: dict(enumerate(messages)))
-    staged = staging.Staged([], None, {}, holders, plan.layout, False)
+    staged = stager.Staged([], None, {}, holders, plan.layout, False)
     with folder.lock() as lock, first.working("every"):
-        commit = committing._publish(staged, label, committing.Destination(folder, [0] * size, lock), receipts, False)
+        commit = committer._publish(staged, label, committer.Destination(folder, [0] * size, lock), receipts, False)
     assert 0 < commit.root.size - 12 * sum(map(math.prod, shapes().values())) < size << 20
     return {
         "first save, s": first.seconds.total(),

@@ -22,14 +22,15 @@ from relight._base.errors import (
 )
 
 if TYPE_CHECKING:
-    from relight._base.nodes import Opaque
-    from relight._engine.report import Restored
+    from relight._api.checkpoint import Checkpoint, list_checkpoints, open
+    from relight._api.convert import Converted, convert
+    from relight._api.functions import load, register, restore, save, trainable
+    from relight._base.tree import Opaque
+    from relight._data.dataloader import DataLoader
+    from relight._data.resumable import resumable
     from relight._run.checkpointer import Checkpointer
-    from relight._run.convert import Converted, convert
-    from relight._run.functions import load, register, restore, save, trainable
-    from relight._run.keep import Best, Every, Last
-    from relight._run.loaders import DataLoader, resumable
-    from relight._run.opening import Checkpoint, list_checkpoints, open
+    from relight._run.retention import Best, Every, Last
+    from relight._state.report import Restored
 
 __all__ = [
     "Best", "Checkpoint", "CheckpointError", "CheckpointNotFoundError", "CheckpointWarning", "Checkpointer",
@@ -40,14 +41,15 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "_base.nodes": ("Opaque",),
-    "_engine.report": ("Restored",),
+    "_api.checkpoint": ("Checkpoint", "list_checkpoints", "open"),
+    "_api.convert": ("Converted", "convert"),
+    "_api.functions": ("load", "register", "restore", "save", "trainable"),
+    "_base.tree": ("Opaque",),
+    "_data.dataloader": ("DataLoader",),
+    "_data.resumable": ("resumable",),
     "_run.checkpointer": ("Checkpointer",),
-    "_run.convert": ("Converted", "convert"),
-    "_run.functions": ("load", "register", "restore", "save", "trainable"),
-    "_run.keep": ("Best", "Every", "Last"),
-    "_run.loaders": ("DataLoader", "resumable"),
-    "_run.opening": ("Checkpoint", "list_checkpoints", "open"),
+    "_run.retention": ("Best", "Every", "Last"),
+    "_state.report": ("Restored",),
 }
 _SUBMODULES = ("accelerate", "dcp", "distributed", "lightning")
 

@@ -8,8 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from relight._base.errors import StateMismatchError, UnsupportedValueError
-from relight._formats.naming import numbered
-from relight._run.loaders import prepared
+from relight._data import prepared_loader
+from relight._foreign.component_names import numbered
 from relight._torch import optimizers
 from relight._torch.sharding import is_dtensor
 
@@ -32,7 +32,10 @@ def state(accelerator: Any) -> dict[str, Any]:
         "optimizer": accelerator._optimizers,
         "scheduler": accelerator._schedulers,
         "scaler": [] if accelerator.scaler is None else [accelerator.scaler],
-        "loader": [prepared.track(each) if prepared.is_prepared(each) else each for each in accelerator._dataloaders],
+        "loader": [
+            prepared_loader.track(each) if prepared_loader.is_prepared(each) else each
+            for each in accelerator._dataloaders
+        ],
     }
     components = {numbered(name, index): each for name, all_ in kinds.items() for index, each in enumerate(all_)}
     components |= {f"custom_{index}": each for index, each in enumerate(accelerator._custom_objects)}

@@ -20,28 +20,28 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 
+from relight._api import labels
+from relight._api.adapter_table import ADAPTERS
+from relight._api.checkpoint import StorageOptions, find, source_of
+from relight._api.functions import log_saved, write_checkpoint
 from relight._base.boxes import Box
-from relight._base.commits import Commit
 from relight._base.errors import CheckpointWarning, StorageError
-from relight._base.nodes import PerRank, walk
-from relight._base.storage import Location, locate
-from relight._engine import values
-from relight._engine.capture import capture
-from relight._engine.source import Source
-from relight._engine.stored import Request, StoredTensor
-from relight._engine.survey import Survey
-from relight._formats.naming import with_int_keys
-from relight._formats.pickles.plain import plain
-from relight._formats.tools.dcp import nested
+from relight._base.tree import PerRank, walk
+from relight._foreign.component_names import with_int_keys
+from relight._foreign.pickles.plain_tree import plain
+from relight._foreign.tools.dcp import nested
 from relight._integrations import dcp_keys
-from relight._integrations.handing_back import lost_classes, picklable, warn_of_lost_classes
-from relight._run import labels
-from relight._run.functions import log_saved, write_checkpoint
-from relight._run.opening import StorageOptions, find, source_of
-from relight._run.state import components_of
+from relight._integrations.lost_classes import lost_classes, picklable, warn_of_lost_classes
+from relight._native.commits import Commit
+from relight._ranks.world import DEFAULT_TIMEOUT, World, checked_timeout
+from relight._source.source import Source
+from relight._source.stored_tensors import Request, StoredTensor
+from relight._state import values
+from relight._state.capture import capture
+from relight._state.components import components_of
+from relight._storage import Location, locate
 from relight._torch import devices
 from relight._torch.sharding import Sharded, as_sharded
-from relight._torch.world import DEFAULT_TIMEOUT, World, checked_timeout
 
 __all__ = ["Reader", "Writer"]
 
@@ -118,7 +118,7 @@ class Writer(_Storage, StorageWriter):
             facts: dict[str, Any] = {k: n if type(n) is int and n >= 0 else None for k, n in counts.items()}
             facts |= {"metrics": {}, "config": labels.encode_config(None), "history": []}
             state = dcp_keys.with_parts_marked(state, orders.uneven) if orders.uneven else state
-            captured = capture(components_of(state, changing=False), Survey({}))
+            captured = capture(components_of(state, changing=False), ADAPTERS)
             size = write_checkpoint(captured, folder, facts, meeting, self._compress)
         log_saved(folder, size, began)
         return _finished([])
@@ -162,7 +162,7 @@ class Reader(_Storage, StorageReader):
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         contents = source.contents(rank if source.world_size == size else None)
         own, ours = _by_key(contents), {}
-        if source.format != "relight":
+        if source.has_own_keys:
             own, ours = _by_key(plain(contents)), _by_key({name: source.tree(name) for name in source.components})
         self._stored = {key: value for key, (_, value) in (ours | own).items()}
         entries = [{key: _describe(value) for key, (_, value) in each.items()} for each in (own, ours)]

@@ -14,7 +14,8 @@ import msgspec
 import torch
 
 from relight._base.errors import CheckpointWarning
-from relight._torch import collectives, generators, wrappers
+from relight._ranks import collectives
+from relight._torch import generators, wrappers
 
 __all__ = [
     "gather",

@@ -11,22 +11,23 @@ from typing import Any, TypeVar
 
 import torch
 
+from relight._api import labels
+from relight._api.adapter_table import ADAPTERS
+from relight._api.checkpoint import StorageOptions, find, source_of
+from relight._api.functions import log_saved, stage_checkpoint
 from relight._base.errors import StateMismatchError
-from relight._base.storage import Folder, Location, locate
-from relight._engine import values
-from relight._engine.fitting import as_device
-from relight._engine.source import Source
-from relight._engine.staging import Settings, Stager
-from relight._formats.pickles.plain import plain
-from relight._formats.tools.lightning import LISTS, VERSION_KEY
+from relight._foreign.pickles.plain_tree import plain
+from relight._foreign.tools.lightning import LISTS, VERSION_KEY
 from relight._integrations import lightning_keys, lightning_paths
 from relight._integrations.backlog import Backlog
-from relight._integrations.handing_back import lost_classes, picklable, warn_of_lost_classes
-from relight._run import labels
-from relight._run.functions import log_saved, stage_checkpoint
-from relight._run.opening import StorageOptions, find, source_of
-from relight._run.state import capture_run, components_of
-from relight._torch.world import World
+from relight._integrations.lost_classes import lost_classes, picklable, warn_of_lost_classes
+from relight._native.stager import SaveSettings, Stager
+from relight._ranks.world import World
+from relight._source.source import Source
+from relight._state import values
+from relight._state.components import capture_run, components_of
+from relight._state.restore_planner import as_device
+from relight._storage import Folder, Location, locate
 
 __all__ = ["CheckpointIO", "load_from_checkpoint"]
 
@@ -53,7 +54,7 @@ class CheckpointIO:
             self._backlog.save(folder.location, lambda stager: _stage(checkpoint, folder, stager))
         else:
             self._backlog.wait()
-            _stage(checkpoint, folder, Stager(Settings(compress=self._compress)))()
+            _stage(checkpoint, folder, Stager(SaveSettings(compress=self._compress)))()
 
     def load_checkpoint(
         self, path: Location, map_location: torch.device | str | None = None, weights_only: bool | None = None
@@ -147,7 +148,9 @@ def _stage(checkpoint: Mapping[str, Any], folder: Folder, stager: Stager) -> Cal
     }
     # Lightning calls the plugin on one rank.
     world, stand_in = World(collective=False), lightning_paths.stand_in(folder)
-    commit = stage_checkpoint(capture_run(components, world), stand_in or folder, facts, world.meet("save"), stager)
+    commit = stage_checkpoint(
+        capture_run(components, ADAPTERS, world), stand_in or folder, facts, world.meet("save"), stager
+    )
 
     def write() -> None:
         size = commit()
@@ -163,7 +166,7 @@ def _open(path: Location, storage_options: StorageOptions) -> tuple[Source, dict
     folder = locate(path, storage_options)
     chosen = lightning_paths.whole(folder)
     source = source_of(find(path if chosen is folder else chosen.location, storage_options))
-    if source.format == "relight":
+    if not source.has_own_keys:
         stored = lightning_keys.from_components(source.contents(0), source.origin())
     elif not isinstance(stored := plain(source.contents()), dict):
         raise StateMismatchError(f"{source.path} doesn't hold a dict, as Lightning's do. Read it with relight.load.")

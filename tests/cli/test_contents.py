@@ -13,7 +13,7 @@ from support.commands import relight_json, relight_says
 
 import relight
 from relight._cli import numbers
-from relight._engine.source import Source
+from relight._source.source import Source
 
 
 @pytest.fixture

@@ -118,7 +118,7 @@ def test_groups_save_side_by_side(ranks, tmp_path):
 
 def test_restarted_job_ignores_what_the_last_left_in_the_store(ranks, tmp_path):
     def job():
-        from relight._torch import world
+        from relight._ranks import world
 
         for first in (0, 1):
             relight.save({"x": first}, tmp_path)

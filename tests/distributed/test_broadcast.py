@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import relight
-from relight._torch.pipe import Pipe
+from relight._ranks.byte_pipe import BytePipe
 
 
 def only_on_first(path):
@@ -74,13 +74,13 @@ def test_broadcast_sends_a_rank_only_its_part_and_a_slab_at_a_time(ranks, tmp_pa
         checkpointer.save(1)
 
     def job():
-        sizes, receive = [], Pipe.receive
+        sizes, receive = [], BytePipe.receive
 
         def counted(pipe):
             sizes.append(len(data := receive(pipe)))
             return data
 
-        Pipe.receive = counted
+        BytePipe.receive = counted
         wanted = torch.arange(24 << 20, dtype=torch.int32).view(-1, 1024)
         state = {"x": distribute_tensor(torch.zeros_like(wanted), mesh(data=2), [Shard(1)], src_data_rank=None)}
         with relight.Checkpointer(only_on_first(tmp_path / "run"), state) as checkpointer:
@@ -94,8 +94,8 @@ def test_broadcast_sends_a_rank_only_its_part_and_a_slab_at_a_time(ranks, tmp_pa
 
 
 def test_broadcast_gives_what_reading_gives_for_every_real_file(ranks, shared):
-    from relight._run.broadcast import broadcast_source
-    from relight._run.opening import find, source_of
+    from relight._api.broadcast import broadcast_source
+    from relight._api.checkpoint import find, source_of
 
     paths = []
     for path in sorted((shared / "corpus").glob("*/*")):
@@ -105,8 +105,8 @@ def test_broadcast_gives_what_reading_gives_for_every_real_file(ranks, shared):
             continue
 
     def job():
-        from relight._engine.values import materialize
-        from relight._torch.world import World
+        from relight._ranks.world import World
+        from relight._state.values import materialize
 
         for path in paths:
             direct = source_of(find(path))

@@ -13,7 +13,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils.rnn import pack_sequence
 
 from relight import distributed
-from relight._torch.collectives import carrier
+from relight._ranks.collectives import carrier
 
 Pair = collections.namedtuple("Pair", "left right")
 DTYPES = [torch.bool, torch.int16, torch.uint64, torch.bfloat16, torch.float8_e4m3fn, torch.float64, torch.complex64]

@@ -12,8 +12,8 @@ from support.layouts import assert_equal, build, train, whole
 from support.ranks import Died, _loopback_store
 
 import relight
-from relight._base.storage.local import LocalFolder
-from relight._torch.world import Meeting
+from relight._ranks.world import Meeting
+from relight._storage.local import LocalFolder
 
 
 def own_values(value=0.0):

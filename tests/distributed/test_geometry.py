@@ -13,9 +13,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import relight
 from relight._base.boxes import Box, boxes_of_range, slabs, tiles
-from relight._base.storage import locate
-from relight._engine.reading import read_requests
-from relight._engine.stored import DataFile, Piece, Request, StoredTensor
+from relight._source.read_scheduler import read_requests
+from relight._source.stored_tensors import DataFile, Piece, Request, StoredTensor
+from relight._storage import locate
 from relight._torch.sharding import local_boxes
 
 shapes = st.lists(st.integers(1, 7), max_size=4).map(tuple)

@@ -9,7 +9,7 @@ from support.folders import steps
 from support.layouts import assert_equal, build, train, whole
 
 import relight
-from relight._base.storage.local import LocalFolder
+from relight._storage.local import LocalFolder
 
 
 def test_each_node_resumes_from_its_own_folder_at_the_newest_common_step(ranks, tmp_path):

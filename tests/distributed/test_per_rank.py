@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import relight
-from relight._base.storage import local
+from relight._storage import local
 
 MIB = 1 << 20
 

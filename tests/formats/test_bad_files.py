@@ -13,9 +13,9 @@ from support.folders import flip_bit
 from support.foreign import assert_same, read_everything, rezip, save_dcp, states, trained, with_pickle
 
 import relight
-from relight._base.storage import local, locate
-from relight._engine import source
-from relight._formats.detect import open_foreign
+from relight._foreign.detection import open_foreign
+from relight._source import source
+from relight._storage import local, locate
 
 WRITERS = {
     "zip": torch.save,

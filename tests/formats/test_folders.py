@@ -135,7 +135,7 @@ def test_trainer_folder_has_its_config_optimizer_and_step(tmp_path):
 
 
 def test_object_store_reads_like_a_disk(tmp_path, bucket):
-    from relight._base.storage import locate
+    from relight._storage import locate
 
     saved = states(trained())
     save_dcp(saved, tmp_path / "dcp")

@@ -10,7 +10,7 @@ from torch import nn
 
 import relight
 from relight import Checkpointer
-from relight._base import compression
+from relight._native import compression
 
 
 def adapted():

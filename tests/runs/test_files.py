@@ -13,8 +13,8 @@ from support.training import assert_same, assert_same_state, new_state, trained_
 
 import relight
 from relight import Checkpointer
-from relight._base import commits, schema
-from relight._base.storage import locate
+from relight._native import commits, schema
+from relight._storage import locate
 
 
 @pytest.fixture

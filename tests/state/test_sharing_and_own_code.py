@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import relight
-from relight._engine import placing
+from relight._state import tensor_targets
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_an_object_may_clear_itself_before_it_loads(move):
 
 
 def test_an_object_that_clears_what_was_too_large_to_copy_is_reported(move, monkeypatch):
-    monkeypatch.setattr(placing, "_SPARE", 0)
+    monkeypatch.setattr(tensor_targets, "_SPARE", 0)
     restored = move({"meter": Meter(5.0)}, {"meter": Meter(1.0)})
     assert not restored.exact
     assert "meter: its load_state_dict changed" in restored.notes[0]

@@ -7,7 +7,7 @@ import pytest
 from support import azurite
 from support.proxy import Proxy
 
-from relight._base.storage import locate
+from relight._storage import locate
 
 
 @pytest.fixture(scope="session")

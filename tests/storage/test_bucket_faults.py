@@ -12,9 +12,9 @@ from support.proxy import CUT, CUT_BODY, LOSE_REPLY
 
 from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
 from relight._base.parallel import run_each
-from relight._base.storage import LOCK, locate
-from relight._base.storage.bucket import folder as bucket_folder
-from relight._base.storage.bucket import pool, upload
+from relight._storage import LOCK, locate
+from relight._storage.bucket import folder as bucket_folder
+from relight._storage.bucket import pool, upload
 
 QUICK = {"retry_config": {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}}
 OPERATIONS = [
@@ -245,7 +245,7 @@ def test_a_store_that_says_nothing_is_given_up_on(proxy, bucket):
 def test_a_forked_child_gets_an_error_not_a_hang(bucket):
     script = """
 import os, sys
-from relight._base.storage import locate
+from relight._storage import locate
 locate(sys.argv[1]).entries()
 if os.fork():
     os.wait()

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from relight._base.errors import CheckpointNotFoundError, StorageError
-from relight._base.storage import local, locate
+from relight._storage import local, locate
 
 
 @pytest.fixture

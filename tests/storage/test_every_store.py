@@ -10,7 +10,7 @@ from support.blocks import MIB, noise, read_blocks, write_blocks
 
 from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
 from relight._base.parallel import run_each
-from relight._base.storage import Entry, locate
+from relight._storage import Entry, locate
 
 
 @pytest.mark.parametrize("size", [0, 1, 4097, 8 * MIB, 17 * MIB + 3])
@@ -149,7 +149,7 @@ def test_a_lock_refuses_a_second_writer_until_closed(place):
 
 
 def test_a_live_process_keeps_its_lock_and_a_dead_one_does_not(place):
-    script = "import sys; from relight._base.storage import locate; lock = locate(sys.argv[1]).lock(); print(); input()"
+    script = "import sys; from relight._storage import locate; lock = locate(sys.argv[1]).lock(); print(); input()"
     with subprocess.Popen([sys.executable, "-uc", script, place], stdin=-1, stdout=-1) as holder:
         assert holder.stdout.readline()
         with pytest.raises(RunConflictError, match=f"process {holder.pid} "):
@@ -192,7 +192,7 @@ def test_of_writers_that_publish_at_once_exactly_one_wins(folder, before):
 def test_a_write_finishes_on_a_thread_while_the_interpreter_exits_and_workers_fork(place):
     script = """
 import atexit, os, sys, threading
-from relight._base.storage import locate
+from relight._storage import locate
 
 def save():
     with folder.writer("data", 20 << 20) as writer:

@@ -10,8 +10,8 @@ from support import azurite
 from support.minio import BUCKET, KEY, SECRET, free_port
 
 from relight._base.errors import StorageError
-from relight._base.storage import locate, urls
-from relight._base.storage.bucket.settings import resolve
+from relight._storage import locate, urls
+from relight._storage.bucket.settings import resolve
 
 
 def assert_usable(folder):
@@ -62,9 +62,7 @@ def test_local_paths_stay_local(tmp_path):
 
 
 def test_a_local_run_never_imports_obstore():
-    script = (
-        "import sys; from relight._base.storage import locate; locate('.').entries(); print('obstore' in sys.modules)"
-    )
+    script = "import sys; from relight._storage import locate; locate('.').entries(); print('obstore' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 

@@ -8,7 +8,7 @@ from support.minio import KEY, SECRET, free_port
 from support.proxy import CUT, CUT_BODY, LOSE_REPLY
 
 import relight
-from relight._base.storage import locate
+from relight._storage import locate
 
 QUICK = {"retry_config": {"max_retries": 1}}
 remote = pytest.mark.parametrize("place", ["bucket", "container"], indirect=True)

@@ -28,7 +28,7 @@ PRELOADED = [
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "relight._run.checkpointer",
-    "relight._run.functions",
+    "relight._api.functions",
     "relight.distributed",
 ]
 GRACE = 1.0  # Seconds that the others get to report, once one rank of `run` has failed.

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 import relight
-from relight._base import schema
-from relight._base.storage import LOCK, locate
+from relight._native import schema
+from relight._storage import LOCK, locate
 
 WIDTH = 70_000  # floats: enough for preallocation and direct I/O
 

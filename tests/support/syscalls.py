@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from relight._base.storage import local, local_lock
+from relight._storage import local, local_lock
 
 CALLS = frozenset(
     {"close", "flock", "fstat", "fsync", "ftruncate", "link", "listdir", "makedirs", "open", "posix_fallocate", "pread"}

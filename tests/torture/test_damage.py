@@ -12,7 +12,7 @@ from support.specimens import files_in, make_run
 from support.training import assert_same, assert_same_state, trained_state
 
 import relight
-from relight._base.schema import BLOCK_SIZE
+from relight._base.checksums import BLOCK_SIZE
 
 pytestmark = [pytest.mark.timeout(3600), pytest.mark.filterwarnings("ignore::relight.CheckpointWarning")]
 

@@ -17,7 +17,7 @@ from support.stamped import debris_in, new_state, restamp, stamp_of, stamps_in
 from support.syscalls import intercepted
 
 import relight
-from relight._base.storage import local
+from relight._storage import local
 
 pytestmark = pytest.mark.timeout(3600)
 

@@ -17,10 +17,12 @@ from support.specimens import files_in, make_run
 from support.syscalls import intercepted
 
 import relight
-from relight._base import schema, tree
-from relight._base.nodes import MAX_DEPTH
-from relight._base.storage import LOCK
-from relight._engine import values
+from relight._base import tree_codec
+from relight._base.checksums import digest
+from relight._base.tree import MAX_DEPTH
+from relight._native import schema
+from relight._state import values
+from relight._storage import LOCK
 from relight._torch import generators
 
 pytestmark = [pytest.mark.timeout(3600), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -31,7 +33,19 @@ SPECIMENS = {
     "compressed": (specimens.compressible, 500),
     "sharded": (specimens.sharded, 750),
 }
-WORDS = [*tree._DECODERS, *values._BUILDERS, "tensor", "own", "nan", "int64", "qint8", "bits8", "meta", "cuda", "O"]
+WORDS = [
+    *tree_codec._DECODERS,
+    *values._BUILDERS,
+    "tensor",
+    "own",
+    "nan",
+    "int64",
+    "qint8",
+    "bits8",
+    "meta",
+    "cuda",
+    "O",
+]
 ODD = [None, True, -1, -(2**63), 0.5, 1e308, "", "\0", "../x", "/", [], {}, [[]], ["list"], ["tuple"], *NUMBERS]
 
 
@@ -54,7 +68,7 @@ class Forgery:
             written[name := index] = data = encode(document)
         if name != schema.ROOT:
             root, writer = copy.deepcopy(self.documents[schema.ROOT]), name.removesuffix(".json").split("-")[2]
-            (root if writer == "layout" else root["indexes"])[writer] = [len(data), schema.digest(data).hex()]
+            (root if writer == "layout" else root["indexes"])[writer] = [len(data), digest(data).hex()]
             data = encode(root)
         written[schema.ROOT] = schema._seal(data[:-1])
         for name, data in written.items():
@@ -70,11 +84,11 @@ class Forgery:
 
 
 def _describe(file, data):
-    digest = base64.b64encode(schema.digest(data)).decode()
+    checksum = base64.b64encode(digest(data)).decode()
     if "frames" in file:
-        file["frames"][0][1::2] = len(data), digest
+        file["frames"][0][1::2] = len(data), checksum
     else:
-        file.update(size=len(data), digests=digest)
+        file.update(size=len(data), digests=checksum)
 
 
 def encode(document):

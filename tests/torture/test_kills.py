@@ -11,7 +11,7 @@ from support.killing import Killer, alone
 from support.stamped import debris_in, new_state, stamps_in
 
 import relight
-from relight._base.schema import is_probe
+from relight._native.schema import is_probe
 
 pytestmark = pytest.mark.timeout(3600)
 

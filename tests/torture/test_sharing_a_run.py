@@ -123,7 +123,7 @@ def test_forked_worker_neither_frees_the_lock_nor_keeps_it(tmp_path):
 
 AT_EXIT = """
 import resource, threading, torch, relight
-from relight._base.storage.local import LocalFolder
+from relight._storage.local import LocalFolder
 
 def late(*arguments, writer=LocalFolder.writer):
     threading.main_thread().join()

@@ -1,3 +1,3 @@
-"""What needs no torch: errors, the schema, the typed tree, box geometry, checksums and storage."""
+"""What needs no torch: errors, boxes, memory, threads, checksums and the typed tree."""
 
 VERSION = "0.1.0"

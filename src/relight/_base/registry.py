@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from relight._base.nodes import Node
+from relight._base.tree import Node
 
 
 class Registration(NamedTuple):

@@ -5,10 +5,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from relight._api.convert import convert
 from relight._base.errors import CheckpointError
 from relight._cli import terminal, units
 from relight._cli.terminal import Exit
-from relight._run.convert import convert
 
 
 def run(source: str, destination: str, options: Mapping[str, Any], as_json: bool) -> Exit:

@@ -5,17 +5,17 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from relight._base import schema
-from relight._base.nodes import Node
+from relight._api import checkpoint
+from relight._base.tree import Node
 from relight._cli import terminal, units
 from relight._cli.leaves import Keys, Leaf, canonical, describe, leaves_of, trees_of
 from relight._cli.numbers import Distance, distances
 from relight._cli.patterns import matches
 from relight._cli.terminal import Cell, Exit, Styled
-from relight._engine.source import Source
-from relight._engine.values import STATEFUL
-from relight._formats.naming import is_optimizer_state
-from relight._run import opening
+from relight._foreign.component_names import is_optimizer_state
+from relight._source.metadata import GENERATORS
+from relight._source.source import Source
+from relight._state.values import STATEFUL
 
 _LABELS = ("step", "epoch", "world_size", "metrics", "config")
 _MARKS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "yellow")}
@@ -62,7 +62,7 @@ def pair_up(a: Source, b: Source, with_generators: bool) -> list[Pair]:
         found = _pairs(_trees(a, b, rank), _trees(b, a, rank))
         pairs += [_on_rank(pair, rank) for pair in found if pair.path not in shared]
     for rank in ranks if with_generators else ():
-        states = [{schema.GENERATORS: state} if (state := source.generators(rank)) else {} for source in (a, b)]
+        states = [{GENERATORS: state} if (state := source.generators(rank)) else {} for source in (a, b)]
         pairs += [_on_rank(pair, rank) for pair in _pairs(*states)]
     return pairs
 
@@ -146,7 +146,7 @@ def label_differences(a: Source, b: Source) -> Iterator[str]:
 
 
 def run(first: str, second: str, pattern: str | None, with_generators: bool, as_json: bool) -> Exit:
-    a, b = (opening.source_of(opening.find(path)) for path in (first, second))
+    a, b = (checkpoint.source_of(checkpoint.find(path)) for path in (first, second))
     pairs = [pair for pair in pair_up(a, b, with_generators) if pattern is None or matches(pattern, pair.path)]
     if pattern is not None and not pairs:
         raise ValueError(f"Nothing in either checkpoint matches {pattern!r}.")

@@ -6,20 +6,20 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from relight._base.nodes import Node
+from relight._api import checkpoint
+from relight._base.tree import Node
 from relight._cli import terminal, units
 from relight._cli.leaves import Leaf, describe, leaves_of, trees_of
 from relight._cli.numbers import Stats, stats_of
 from relight._cli.patterns import matches
 from relight._cli.terminal import Cell, Exit, Styled
-from relight._engine.source import Source
-from relight._engine.stored import StoredTensor
-from relight._run import opening
+from relight._source.source import Source
+from relight._source.stored_tensors import StoredTensor
 from relight._torch import dtypes
 
 
 @dataclasses.dataclass
-class Entry:
+class InspectedValue:
     leaf: Leaf
     tied_to: str | None = None  # the first name of the same tensor
     stats: Stats | None = None
@@ -36,19 +36,19 @@ class Entry:
         return max(len(boxes), 1), [d for d in range(len(tensor.shape)) if len({box.offset[d] for box in boxes}) > 1]
 
 
-def entries_of(trees: Mapping[str, Any], pattern: str | None) -> list[Entry]:
-    entries: list[Entry] = []
+def entries_of(trees: Mapping[str, Any], pattern: str | None) -> list[InspectedValue]:
+    entries: list[InspectedValue] = []
     names: dict[int, str] = {}
     for name, tree in trees.items():
         for leaf in leaves_of(tree, (name,)):
             if pattern is None or matches(pattern, leaf.path):
-                entries.append(Entry(leaf, names.get(id(leaf.value))))
+                entries.append(InspectedValue(leaf, names.get(id(leaf.value))))
                 if leaf.is_tensor:
                     names.setdefault(id(leaf.value), leaf.path)
     return entries
 
 
-def add_stats(source: Source, entries: Sequence[Entry]) -> None:
+def add_stats(source: Source, entries: Sequence[InspectedValue]) -> None:
     tensors = {id(entry.leaf.value): entry.leaf.value for entry in entries if entry.leaf.is_tensor}
     found = dict(zip(tensors, stats_of(source, list(tensors.values())), strict=True))
     for entry in entries:
@@ -56,7 +56,7 @@ def add_stats(source: Source, entries: Sequence[Entry]) -> None:
 
 
 def run(path: str, pattern: str | None, with_stats: bool, rank: int | None, as_json: bool) -> Exit:
-    source = opening.source_of(opening.find(path))
+    source = checkpoint.source_of(checkpoint.find(path))
     if rank is not None and rank >= (source.world_size or 1):
         raise ValueError(f"{source.path} has no rank {rank}: {units.counted(source.world_size or 1, 'rank')} saved it.")
     trees = trees_of(source, rank)
@@ -79,7 +79,7 @@ def run(path: str, pattern: str | None, with_stats: bool, rank: int | None, as_j
     return Exit.FINE
 
 
-def _as_json(source: Source, entries: Sequence[Entry], with_stats: bool) -> dict[str, Any]:
+def _as_json(source: Source, entries: Sequence[InspectedValue], with_stats: bool) -> dict[str, Any]:
     facts = ("path", "format", "step", "epoch", "partial", "world_size", "metrics", "config", "history", "components")
     tensors = [
         {
@@ -104,7 +104,7 @@ def _as_json(source: Source, entries: Sequence[Entry], with_stats: bool) -> dict
     }
 
 
-def _facts(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
+def _facts(source: Source, entries: Sequence[InspectedValue]) -> Iterator[tuple[str, str]]:
     yield "format", source.format + (", partial" if source.partial else "")
     for title, count in (("step", source.step), ("epoch", source.epoch), ("ranks", source.world_size)):
         yield title, "" if count is None else str(count)
@@ -114,14 +114,14 @@ def _facts(source: Source, entries: Sequence[Entry]) -> Iterator[tuple[str, str]
     yield "not finite", f"{units.counted(len(faulty), 'tensor')}, first {faulty[0].leaf.path}" if faulty else ""
 
 
-def _totals(entries: Sequence[Entry]) -> str:
+def _totals(entries: Sequence[InspectedValue]) -> str:
     tensors = [entry.leaf.value for entry in entries if entry.leaf.is_tensor and not entry.tied_to]
     elements = units.counted(sum(math.prod(tensor.shape) for tensor in tensors), "element")
     size = units.size(sum(tensor.nbytes for tensor in tensors))
     return f"{units.counted(len(tensors), 'tensor')}, {elements}, {size}" if tensors else ""
 
 
-def _show_component(name: str, tree: Any, entries: Sequence[Entry]) -> None:
+def _show_component(name: str, tree: Any, entries: Sequence[InspectedValue]) -> None:
     terminal.say()
     if [entry.leaf.keys for entry in entries] == [(name,)]:
         terminal.table([[Styled(name, "bold"), *_cells(entries[0])]])
@@ -131,7 +131,7 @@ def _show_component(name: str, tree: Any, entries: Sequence[Entry]) -> None:
     terminal.table(list(_rows(entries)), right=(3,))
 
 
-def _rows(entries: Sequence[Entry]) -> Iterator[list[Cell]]:
+def _rows(entries: Sequence[InspectedValue]) -> Iterator[list[Cell]]:
     """A tree, drawn by indentation."""
     above: list[str] = []
     for entry in entries:
@@ -143,7 +143,7 @@ def _rows(entries: Sequence[Entry]) -> Iterator[list[Cell]]:
         yield ["  " * (len(parents) + 1) + last, *_cells(entry)]
 
 
-def _cells(entry: Entry) -> list[Cell]:
+def _cells(entry: InspectedValue) -> list[Cell]:
     value, notes = entry.leaf.value, ["differs by rank"] if entry.leaf.per_rank else []
     if not entry.leaf.is_tensor:
         return [Styled(describe(value) + "".join(f" ({note})" for note in notes), "cyan")]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from relight._base import schema
-from relight._base.nodes import MAX_DEPTH, Node, Opaque, PerRank, children
-from relight._engine import values
-from relight._engine.source import Source
-from relight._engine.stored import StoredTensor
+from relight._base.tree import MAX_DEPTH, Node, Opaque, PerRank, children
+from relight._source.metadata import GRADIENTS
+from relight._source.source import Source
+from relight._source.stored_tensors import StoredTensor
+from relight._state import values
 from relight._torch import dtypes
 
 Keys = tuple[Any, ...]
@@ -37,7 +37,7 @@ class Leaf(NamedTuple):
 def trees_of(source: Source, rank: int | None) -> dict[str, Any]:
     trees = {name: source.tree(name, rank) for name in source.components}
     if gradients := source.gradients(rank):
-        trees[schema.GRADIENTS] = gradients
+        trees[GRADIENTS] = gradients
     return trees
 
 

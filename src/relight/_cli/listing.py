@@ -6,16 +6,16 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from relight._base import commits, schema
-from relight._base.commits import Commit, Scan
+from relight._api import checkpoint
 from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from relight._base.parallel import run_each
-from relight._base.storage import Folder, locate
-from relight._base.storage.local import LocalFolder
-from relight._run import opening
+from relight._native import commits, schema
+from relight._native.commits import Commit, Scan
+from relight._storage import Folder, locate
+from relight._storage.local import LocalFolder
 
 if TYPE_CHECKING:
-    from relight._engine.source import Source
+    from relight._source.source import Source
 
 _WEIGHTS = re.compile(r".*\.(pt|pth|tar|ckpt|bin|safetensors)")
 
@@ -108,7 +108,7 @@ def _among(folder: Folder, names: list[str]) -> list[Listed]:
 
 def _one(path: str, place: Folder) -> Listed:
     try:
-        found = opening.find(path)
+        found = checkpoint.find(path)
     except CorruptCheckpointError as error:
         return Listed(place.location, None, size=_size(place), format=None, problem=str(error))
     if not isinstance(found, Commit):

@@ -3,10 +3,10 @@
 import time
 from typing import Any
 
-from relight._base import schema
 from relight._cli import terminal, units
 from relight._cli.listing import Listed, checkpoints_at
 from relight._cli.terminal import Cell, Exit, Styled
+from relight._native import schema
 
 
 def run(path: str, as_json: bool) -> Exit:

@@ -8,8 +8,8 @@ import torch
 
 from relight._base.boxes import Box, slabs
 from relight._cli.leaves import Tensor
-from relight._engine.source import SLAB, Source
-from relight._engine.stored import Request, StoredTensor
+from relight._source.source import SLAB, Source
+from relight._source.stored_tensors import Request, StoredTensor
 
 _CHUNK = 1 << 18  # elements to widen at once
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}

@@ -4,16 +4,16 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from relight._base import commits
-from relight._base.commits import Commit, Scan
 from relight._base.errors import CheckpointNotFoundError
-from relight._base.storage import LOCK, Folder, locate
 from relight._cli import listing, terminal, units
 from relight._cli.terminal import Exit
-from relight._run import keep
+from relight._native import commits
+from relight._native.commits import Commit, Scan
+from relight._run import retention
+from relight._storage import LOCK, Folder, locate
 
 
-class Plan(NamedTuple):
+class PrunePlan(NamedTuple):
     removed: list[Commit]
     kept: list[str]
     debris: dict[str, int]  # sizes by path
@@ -23,20 +23,24 @@ class Plan(NamedTuple):
         return sum(commit.root.size for commit in self.removed) + sum(self.debris.values())
 
 
-def policies_of(last: int | None, best: Sequence[str], every: Sequence[int]) -> list[keep.Policy]:
-    policies: list[keep.Policy] = [*map(_best, best), *map(keep.Every, every), *([keep.Last(last)] if last else [])]
+def policies_of(last: int | None, best: Sequence[str], every: Sequence[int]) -> list[retention.Policy]:
+    policies: list[retention.Policy] = [
+        *map(_best, best),
+        *map(retention.Every, every),
+        *([retention.Last(last)] if last else []),
+    ]
     if not policies:
         raise ValueError("Say what to keep, with --keep, --best or --every.")
     return policies
 
 
-def _best(text: str) -> keep.Best:
+def _best(text: str) -> retention.Best:
     match = re.fullmatch(r"(?s)(.*?)(?::(min|max))?(?::([0-9]+))?", text)
     assert match
-    return keep.Best(match[1], "max" if match[2] == "max" else "min", int(match[3] or 1))
+    return retention.Best(match[1], "max" if match[2] == "max" else "min", int(match[3] or 1))
 
 
-def prune(run: Folder, policies: Sequence[keep.Policy], dry_run: bool) -> Plan:
+def prune(run: Folder, policies: Sequence[retention.Policy], dry_run: bool) -> PrunePlan:
     found = commits.scan(run)
     if not (found.commits or found.unreadable or found.rootless or run.stat(LOCK)):
         if commits.is_checkpoint(run):
@@ -59,16 +63,16 @@ def prune(run: Folder, policies: Sequence[keep.Policy], dry_run: bool) -> Plan:
     return plan
 
 
-def _plan(run: Folder, found: Scan, policies: Sequence[keep.Policy]) -> Plan:
+def _plan(run: Folder, found: Scan, policies: Sequence[retention.Policy]) -> PrunePlan:
     metrics = {name for commit in found.current for name in commit.metrics}
     for policy in policies:  # a slip of the finger would otherwise delete the very checkpoint that was meant to stay
-        if isinstance(policy, keep.Best) and found.current and policy.metric not in metrics:
+        if isinstance(policy, retention.Best) and found.current and policy.metric not in metrics:
             known = ", ".join(sorted(metrics)) or "none"
             raise ValueError(f"No checkpoint of {run} has the metric {policy.metric!r}; they have {known}.")
     # One that lacks files must not count as kept, in place of one that is whole.
     listed = listing.of_run(run, found)
     sound = [item.found for item in listed if isinstance(item.found, Commit) and not item.problem]
-    removed = keep.unwanted(found._replace(commits=sound), policies)
+    removed = retention.unwanted(found._replace(commits=sound), policies)
     gone = {commit.folder.location for commit in removed}
     places = [(folder, ()) for folder in found.rootless] + [(c.folder, (c.root.attempt,)) for c in found.commits]
     debris = {
@@ -77,10 +81,10 @@ def _plan(run: Folder, found: Scan, policies: Sequence[keep.Policy]) -> Plan:
         for name in commits.debris(folder, attempts)
         if (entry := folder.stat(name))
     }
-    return Plan(removed, [item.path for item in listed if item.path not in gone], debris)
+    return PrunePlan(removed, [item.path for item in listed if item.path not in gone], debris)
 
 
-def run(path: str, policies: Sequence[keep.Policy], dry_run: bool, as_json: bool) -> Exit:
+def run(path: str, policies: Sequence[retention.Policy], dry_run: bool, as_json: bool) -> Exit:
     plan = prune(locate(path), policies, dry_run)
     removed = [commit.folder.location for commit in plan.removed]
     if as_json:

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from relight._api.checkpoint import source_of
 from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError
 from relight._cli import terminal, units
 from relight._cli.listing import Listed, checkpoints_at
 from relight._cli.terminal import Exit
-from relight._engine.source import Damage
-from relight._run.opening import source_of
+from relight._source.source import Damage
 
 
 class Verified(NamedTuple):

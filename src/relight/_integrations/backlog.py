@@ -5,7 +5,7 @@ import queue
 from collections.abc import Callable
 
 from relight._base.parallel import Task
-from relight._engine.staging import Settings, Stager
+from relight._native.stager import SaveSettings, Stager
 
 logger = logging.getLogger("relight")
 
@@ -17,7 +17,7 @@ class Backlog:
     """Each task waits for the one before and passes its error on, so only the last needs watching."""
 
     def __init__(self, compress: bool) -> None:
-        self._stagers = [Stager(Settings(snapshot=True, compress=compress)) for _ in range(_SNAPSHOTS)]
+        self._stagers = [Stager(SaveSettings(snapshot=True, compress=compress)) for _ in range(_SNAPSHOTS)]
         # Last in, first out: the second takes no memory unless the first is busy.
         self._free: queue.LifoQueue[Stager] = queue.LifoQueue()
         for stager in self._stagers:

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from relight._base.nodes import Node, PerRank
-from relight._engine import values
-from relight._engine.stored import StoredTensor
+from relight._base.tree import Node, PerRank
+from relight._source.stored_tensors import StoredTensor
+from relight._state import values
 
 Path = tuple[Any, ...]  # its ints are positions in lists
 

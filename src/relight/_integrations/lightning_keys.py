@@ -9,16 +9,15 @@ from typing import Any
 
 import torch
 
+from relight._api import labels
+from relight._api.adapter_table import ADAPTERS
 from relight._base.errors import UnsupportedValueError
-from relight._base.nodes import Node, Opaque, map_tree
-from relight._base.schema import Origin
-from relight._engine import adapters
-from relight._engine.capture import capture
-from relight._engine.survey import Survey
-from relight._formats.foreign import Layout
-from relight._formats.naming import numbered, with_keys, without_wrappers
-from relight._formats.tools import lightning
-from relight._run import labels
+from relight._base.tree import Node, Opaque, map_tree
+from relight._foreign.component_names import numbered, with_keys, without_wrappers
+from relight._foreign.source import Arrangement
+from relight._foreign.tools import lightning
+from relight._source.metadata import Origin
+from relight._state.capture import capture
 
 HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 CLASS_OF_HYPERPARAMETERS = ("hparams_type", "datamodule_hparams_type")
@@ -28,10 +27,10 @@ _BARE = "__state_dict__"
 _OURS = re.compile(r"(user_)*(model|scaler|(optimizer|scheduler)(_\d+)?)")
 
 
-def to_components(checkpoint: Mapping[str, Any], path: str) -> tuple[Layout, Origin | None]:
+def to_components(checkpoint: Mapping[str, Any], path: str) -> tuple[Arrangement, Origin | None]:
     if lightning.VERSION_KEY not in checkpoint:  # Fabric's keys are the user's own, and `ddp_spawn` sends bare weights
         is_bare = all(isinstance(v, torch.Tensor) for v in checkpoint.values()) and any("." in k for k in checkpoint)
-        return Layout("relight", {_BARE: checkpoint} if is_bare else dict(checkpoint)), None
+        return Arrangement("relight", {_BARE: checkpoint} if is_bare else dict(checkpoint)), None
     stored = {f"user_{key}" if _OURS.fullmatch(str(key)) else key: value for key, value in checkpoint.items()}
     stored |= {key: _as_data(stored[key]) for key in HYPERPARAMETERS if key in stored}
     stored |= {key: getattr(stored[key], "__name__", stored[key]) for key in CLASS_OF_HYPERPARAMETERS if key in stored}
@@ -90,8 +89,8 @@ def _as_data(value: Any) -> Any:
     if isinstance(value, argparse.Namespace):
         return argparse.Namespace(**{key: _as_data(child) for key, child in vars(value).items()})
     try:
-        if not adapters.adapter_for(value):
-            capture({"": value}, Survey({}))
+        if not ADAPTERS.find(value):
+            capture({"": value}, ADAPTERS)
             return value
     except UnsupportedValueError:
         pass

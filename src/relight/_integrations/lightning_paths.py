@@ -3,11 +3,11 @@
 import os
 import warnings
 
-from relight._base import commits
-from relight._base.commits import Commit
 from relight._base.errors import CheckpointNotFoundError, CheckpointWarning
-from relight._base.storage import Folder
-from relight._base.storage.local import LocalFolder
+from relight._native import commits
+from relight._native.commits import Commit
+from relight._storage import Folder
+from relight._storage.local import LocalFolder
 
 _MARK = ".relight-new"
 

@@ -1,1 +1,1 @@
-"""What users call: the functions, the Checkpointer, its policies and the loaders."""
+"""The `Checkpointer`: its schedule, retention, signals, and the places where a run is kept."""

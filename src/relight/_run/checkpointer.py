@@ -12,25 +12,29 @@ from typing import Any, Literal, Self
 
 import torch
 
+from relight import _check
+from relight._api import labels
+from relight._api.adapter_table import ADAPTERS
+from relight._api.checkpoint import Checkpoint, StorageOptions
 from relight._base.errors import CheckpointWarning, Preempted, RunConflictError
 from relight._base.memory import collector_paused
-from relight._base.storage import Location, locate
-from relight._engine.committing import Label
-from relight._engine.fitting import Options
-from relight._engine.renaming import Rename
-from relight._engine.report import Restored
-from relight._engine.staging import Settings
-from relight._run import checking, labels, resuming
-from relight._run import keep as keeping
-from relight._run.checking.probe import probe_for
-from relight._run.every import Rule, Schedule
-from relight._run.opening import Checkpoint, StorageOptions
+from relight._check.probe import probe_for
+from relight._data import prepared_loader
+from relight._native.committer import Label
+from relight._native.stager import SaveSettings
+from relight._ranks.votes import StepVote
+from relight._ranks.world import DEFAULT_TIMEOUT, Meeting, World
+from relight._run import resumer
+from relight._run import retention as keeping
 from relight._run.run import Run
 from relight._run.saver import Job, Saver
+from relight._run.schedule import Rule, Schedule
 from relight._run.signals import Signals
-from relight._run.state import capture_run, components_of, rehearse
-from relight._torch.ballot import Ballot
-from relight._torch.world import DEFAULT_TIMEOUT, Meeting, World
+from relight._state.components import capture_run, components_of, rehearse
+from relight._state.renames import Rename
+from relight._state.report import Restored
+from relight._state.restore_planner import RestoreOptions
+from relight._storage import Location, locate
 
 logger = logging.getLogger("relight")
 
@@ -73,15 +77,15 @@ class Checkpointer:
         self._encoded_config = labels.encode_config(self._config)
         self._schedule, self._signals = Schedule(every), Signals(signals)
         self._world = World(group, timeout, collective)
-        self._probe = probe_for(os.fspath(directory), state, self._world) if checking.VARIABLE in os.environ else None
+        self._probe = probe_for(os.fspath(directory), state, self._world) if _check.VARIABLE in os.environ else None
         if self._probe:  # under `relight check`, which keeps away from the script's own places
             directory, mirror, storage_options = self._probe.directory, mirror and self._probe.mirror, None
         places = locate(directory, storage_options), None if mirror is None else locate(mirror, storage_options)
         self._run = Run(*places, keeping.policies_of(keep), each_node=each_node, links=incremental)
-        settings = Settings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
+        settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
         self._saver = Saver(self._run, settings, on_commit)
         self._history: list[dict[str, Any]] = []
-        self._ballot: Ballot | None = None
+        self._ballot: StepVote | None = None
         self._stop = 0  # the signal that every rank knows of
         self._step, self._deadline = 0, time.monotonic() + self._schedule.seconds
 
@@ -124,15 +128,15 @@ class Checkpointer:
         self._refuse_in_on_commit("resume")
         began, state = time.perf_counter(), components_of(self._state, changing=True)
         step = None if step is None else labels.count(step, "step")
-        options = Options(
+        options = RestoreOptions(
             strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters, resuming=True
         )
         with self._world.meet("resume") as meeting:
             self.wait()
-            rehearse(state)
-            restored, source = resuming.resume(self._run, state, resuming.Choice(step, options, broadcast), meeting)
+            rehearse(state, ADAPTERS)
+            restored, source = resumer.resume(self._run, state, resumer.Choice(step, options, broadcast), meeting)
         self._run.accept()
-        self._ballot = Ballot(self._world, meeting.key)
+        self._ballot = StepVote(self._world, meeting.key)
         entry = labels.history_entry(state, restored.step, self._world.size)
         self._history = [*map(dict, source.history if source else ()), entry]
         self._restart(restored.step)
@@ -159,7 +163,7 @@ class Checkpointer:
             self.wait()
         last, self._step = self._step, step
         if self._probe and step != last:
-            self._probe.reached(self, step, epoch, metrics)
+            self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
         if step == last or not (self._stop or self._schedule.crosses(last, step) or self._vote(step)):
             # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
             if has_ended:
@@ -179,10 +183,11 @@ class Checkpointer:
         """Returns once the snapshot is private. `only` names the components of a partial checkpoint."""
         self._refuse_in_on_commit("save")
         began, state = time.perf_counter(), components_of(self._state, changing=False)
+        prepared_loader.track_all(state)
         step, epoch, metrics = labels.count(step, "step"), labels.epoch_of(state, epoch), labels.metrics_of(metrics)
         names = _chosen(only, state)
         if self._probe and names is None:
-            self._probe.reached(self, step, epoch, metrics)
+            self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
         with collector_paused(), self._world.meet(f"save step {step}") as meeting:
             self.wait()
             if stop := self._agree_on_signal(meeting):
@@ -246,7 +251,7 @@ class Checkpointer:
         only: list[str] | None,
         meeting: Meeting,
     ) -> Job:
-        captured = capture_run(state, self._world, only, self._gradients, self._saver.memory)
+        captured = capture_run(state, ADAPTERS, self._world, only, self._gradients, self._saver.memory)
         self._run.claim(meeting)
         name, attempt, inherited = self._run.reserve(meeting, step, partial=only is not None)
         self._history = self._history or [labels.history_entry(state, 0, self._world.size)]
@@ -263,6 +268,10 @@ class Checkpointer:
         )
         return self._saver.stage(captured, label, self._run.folder.child(name), meeting)
 
+    def _save_durably(self, step: int, epoch: int | None, metrics: Mapping[str, Any] | None) -> None:
+        self.save(step, epoch=epoch, metrics=metrics)
+        self.wait()
+
     def _refuse_in_on_commit(self, method: str) -> None:
         if self._saver.is_announcing:
             raise RunConflictError(f"on_commit runs inside a save, so it can't call {method}(). Call it from the loop.")
@@ -277,7 +286,7 @@ class Checkpointer:
             return wish or schedule.asks(step)
         if not (self._signals.numbers or schedule.functions or schedule.seconds < math.inf):
             return False
-        self._ballot = self._ballot or Ballot(world, world.meet("begin to time saves").key)
+        self._ballot = self._ballot or StepVote(world, world.meet("begin to time saves").key)
         return self._ballot.vote(wish, only_now=schedule.asks(step))
 
     def _agree_on_signal(self, meeting: Meeting) -> int:

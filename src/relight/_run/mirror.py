@@ -5,20 +5,21 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
-from relight._base import commits, contents, schema
-from relight._base.commits import Commit
+from relight._base.checksums import BLOCK_SIZE, digest
 from relight._base.errors import CheckpointError, CheckpointWarning, RunConflictError, StorageError
 from relight._base.memory import allocate
 from relight._base.parallel import Task, run_each
-from relight._base.schema import BLOCK_SIZE, File
-from relight._base.storage import Folder, Lock
-from relight._run import keep
+from relight._native import checked_reads, commits, schema
+from relight._native.commits import Commit
+from relight._native.schema import File
+from relight._run import retention
+from relight._storage import Folder, Lock
 
 
 class Mirror:
     """Whenever it is free it takes the newest local checkpoint that it lacks. What was pruned by then is skipped."""
 
-    def __init__(self, local: Folder, folder: Folder, policies: Sequence[keep.Policy] | None, links: bool) -> None:
+    def __init__(self, local: Folder, folder: Folder, policies: Sequence[retention.Policy] | None, links: bool) -> None:
         self.folder, self._local, self._policies, self._links = folder, local, policies, links
         self.sequence = 0  # the newest commit that this run may find there; a later one is another run's
         self.spared = False  # whether pruning has passed over a checkpoint that was being copied
@@ -90,9 +91,9 @@ class Mirror:
                     raise
             finally:
                 self._copying = None
-            self._done.add(schema.digest(commit.data))
+            self._done.add(digest(commit.data))
             lock.check()
-            for old in keep.unwanted(commits.scan(self.folder), self._policies) if self._policies else ():
+            for old in retention.unwanted(commits.scan(self.folder), self._policies) if self._policies else ():
                 commits.remove(old)
 
     def _claim(self) -> Lock:
@@ -102,7 +103,7 @@ class Mirror:
             if found.commits and found.commits[-1].root.sequence > self.sequence:
                 raise RunConflictError(f"{self.folder} holds checkpoints that this run didn't resume from.")
             commits.sweep(found)
-            self._done = {schema.digest(commit.data) for commit in found.commits}
+            self._done = {digest(commit.data) for commit in found.commits}
             self._lock = lock
             stack.pop_all()
         return lock
@@ -110,9 +111,9 @@ class Mirror:
     def _choose(self) -> Commit | None:
         with self._state:
             found = commits.scan(self._local)
-            doomed = keep.unwanted(found, self._policies)
-            self._done &= {schema.digest(commit.data) for commit in found.commits}
-            wanted = [c for c in found.current if c not in doomed and schema.digest(c.data) not in self._done]
+            doomed = retention.unwanted(found, self._policies)
+            self._done &= {digest(commit.data) for commit in found.commits}
+            wanted = [c for c in found.current if c not in doomed and digest(c.data) not in self._done]
             commit = max(wanted, key=lambda c: (not c.root.partial, c.root.sequence), default=None)
             self._copying = commit.root.attempt if commit else None
             return commit
@@ -141,24 +142,24 @@ class Mirror:
     def _copy_contents(self, commit: Commit, folder: Folder) -> None:
         files = {}
         for writer in commit.root.indexes:
-            for file in contents.read_index(commit, writer).files:
-                content = tuple(extent.digest for extent in contents.extents(file))
+            for file in checked_reads.read_index(commit, writer).files:
+                content = tuple(extent.digest for extent in checked_reads.extents(file))
                 if not (self._links and content in self._files and folder.link(file.name, *self._files[content])):
                     _copy_file(commit, file, folder)
                 files[content] = (folder, file.name)
         for index in (*commit.root.indexes, *([None] if commit.root.layout else [])):
-            folder.write(schema.index_name(commit.root.attempt, index), contents.index_bytes(commit, index))
+            folder.write(schema.index_name(commit.root.attempt, index), checked_reads.index_bytes(commit, index))
         self._files = files
 
 
 def _copy_file(commit: Commit, file: File, folder: Folder) -> None:
     """Checks each block on the way, so that damage doesn't spread."""
-    extents = list(contents.extents(file))
+    extents = list(checked_reads.extents(file))
     buffers = [allocate(min(BLOCK_SIZE, file.size)) for _ in range(min(folder.threads, len(extents)))]
-    with contents.open_data(commit, file) as reader, folder.writer(file.name, file.stored_size) as writer:
+    with checked_reads.open_data(commit, file) as reader, folder.writer(file.name, file.stored_size) as writer:
 
-        def copy(extent: contents.Extent, thread: int) -> None:
-            writer.write(extent.position, contents.read_extent(commit, file, reader, extent, buffers[thread]))
+        def copy(extent: checked_reads.Extent, thread: int) -> None:
+            writer.write(extent.position, checked_reads.read_extent(commit, file, reader, extent, buffers[thread]))
 
         run_each(copy, extents, len(buffers))
         writer.finish()

@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from relight._base import commits, errors, schema
-from relight._base.commits import Commit, Scan
+from relight._base import errors
 from relight._base.errors import (
     CheckpointError,
     CheckpointNotFoundError,
@@ -16,12 +15,14 @@ from relight._base.errors import (
     RunConflictError,
     StorageError,
 )
-from relight._base.storage import Folder, Lock
-from relight._run import keep
+from relight._native import commits, schema
+from relight._native.commits import Commit, Scan
+from relight._native.topology import find_nodes
+from relight._ranks.world import Meeting
+from relight._run import retention
 from relight._run.lineage import Copy, Held, Holdings
 from relight._run.mirror import Mirror
-from relight._run.nodes import find_nodes
-from relight._torch.world import Meeting
+from relight._storage import Folder, Lock
 
 
 class Run:
@@ -31,7 +32,7 @@ class Run:
         self,
         folder: Folder,
         mirror: Folder | None,
-        policies: Sequence[keep.Policy] | None,
+        policies: Sequence[retention.Policy] | None,
         *,
         each_node: bool,
         links: bool,
@@ -207,7 +208,7 @@ class Run:
             with self.mirror.held() if self.mirror else contextlib.nullcontext() as copying:
                 self.lock.check()
                 found = commits.scan(self.folder)._replace(set_aside=frozenset(self.set_aside))
-                for commit in keep.unwanted(found, self._policies):
+                for commit in retention.unwanted(found, self._policies):
                     if self.mirror and commit.root.attempt == copying:
                         self.mirror.spared = True
                     else:

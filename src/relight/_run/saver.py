@@ -9,19 +9,19 @@ from typing import NamedTuple
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from relight._api.checkpoint import Checkpoint
 from relight._base.parallel import Task
-from relight._base.storage import Folder
-from relight._engine.capture import Captured, Memory
-from relight._engine.committing import Destination, Label, commit
-from relight._engine.snapshot import Overlap
-from relight._engine.source import Source
-from relight._engine.staging import Settings, Staged, Stager
-from relight._engine.writing import Earlier
-from relight._formats.native.source import NativeSource
+from relight._native.committer import Destination, Label, commit
+from relight._native.file_writer import Earlier
+from relight._native.reader import NativeSource
+from relight._native.snapshot import Overlap
+from relight._native.stager import SaveSettings, Staged, Stager
+from relight._ranks.world import Meeting
 from relight._run.costs import Cost, Costs
-from relight._run.opening import Checkpoint
 from relight._run.run import Run
-from relight._torch.world import Meeting
+from relight._source.source import Source
+from relight._state.capture import Captured, EncodingCache
+from relight._storage import Folder
 
 logger = logging.getLogger("relight")
 
@@ -34,10 +34,10 @@ class Job(NamedTuple):
 
 
 class Saver:
-    def __init__(self, run: Run, settings: Settings, on_commit: Callable[[Checkpoint], object] | None) -> None:
+    def __init__(self, run: Run, settings: SaveSettings, on_commit: Callable[[Checkpoint], object] | None) -> None:
         self._run, self._settings, self._on_commit = run, settings, on_commit
         self._stager = Stager(settings)
-        self.memory = Memory()
+        self.memory = EncodingCache()
         self.costs = Costs()
         self.pending: Task | None = None
         self._earlier: list[Earlier] = []

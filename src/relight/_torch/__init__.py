@@ -1,1 +1,1 @@
-"""Sharding, coordination and devices. Every use of a private torch API is in this package."""
+"""Devices, sharding and wrappers. Every use of a private torch API is in this package."""

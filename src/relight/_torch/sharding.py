@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from relight._base.boxes import Box, Shape
-from relight._base.tree import refuse
+from relight._base.tree_codec import refuse
 from relight._torch.wrappers import torch_bases
 
 Runs = list[tuple[int, int]]  # (start, length) along one dimension, in local order

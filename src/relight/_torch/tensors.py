@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from relight._base.nodes import Node
-from relight._base.tree import describe, refuse
+from relight._base.tree import Node
+from relight._base.tree_codec import describe, refuse
 from relight._torch import dtypes
 
 _ROW_MAJOR = (torch.sparse_csr, torch.sparse_bsr)

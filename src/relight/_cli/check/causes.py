@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from relight._cli.check.parting import differing_generators, differing_paths
+from relight._check.protocol import Attribute
+from relight._cli.check.divergence import differing_generators, differing_paths
 from relight._cli.check.trace import Trace, Track
-from relight._run.checking.protocol import Attribute
 
 _SEEDERS = {"python": "random.seed", "numpy": "numpy.random.seed"}
 _MOST = 6

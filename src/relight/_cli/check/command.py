@@ -5,13 +5,13 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 
+from relight._check.protocol import Instructions, Phase
 from relight._cli import terminal
+from relight._cli.check.divergence import Divergence
 from relight._cli.check.launch import launch
-from relight._cli.check.parting import Parting
 from relight._cli.check.trace import Trace
 from relight._cli.check.verdict import Verdict, check
 from relight._cli.terminal import Cell, Exit, Styled
-from relight._run.checking.protocol import Phase, Plan
 
 _EXITS = {"exact": Exit.FINE, "failed": Exit.UNUSABLE}
 _TAIL_LINES = 30
@@ -21,7 +21,7 @@ def run(command: Sequence[str], at: int | None, steps: int | None, ignore: Seque
     with tempfile.TemporaryDirectory(prefix="relight-check-") as folder:
 
         def once(phase: Phase, stop: int, end: int) -> Trace:
-            plan = Plan(phase, folder, stop, end)
+            plan = Instructions(phase, folder, stop, end)
             with terminal.counting(f"{phase.capitalize()} run", stop if phase is Phase.STOPPED else end) as move_to:
                 trace = launch(command, plan, lambda trace: move_to(max(trace.steps, default=0)))
             if phase is Phase.UNBROKEN:
@@ -67,7 +67,7 @@ def _show(verdict: Verdict) -> None:
                 terminal.say(line, bullet="  - ")
 
 
-def _where(parting: Parting) -> str:
+def _where(parting: Divergence) -> str:
     names = [path.partition("/")[2] or path for path in parting.paths]
     more = f" and {len(names) - 2} more" if len(names) > 2 else ""
     ranks = f" (rank {', '.join(map(str, parting.ranks))})" if any(parting.ranks) else ""

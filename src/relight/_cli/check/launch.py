@@ -13,9 +13,9 @@ from pathlib import Path
 import msgspec
 import psutil
 
+from relight._check import VARIABLE
+from relight._check.protocol import Event, Instructions
 from relight._cli.check.trace import Trace
-from relight._run.checking import VARIABLE
-from relight._run.checking.protocol import Event, Plan
 
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 3.0
@@ -23,7 +23,7 @@ _TAIL_BYTES = 16 << 10
 _DECODER: "msgspec.json.Decoder[Event]" = msgspec.json.Decoder(Event)
 
 
-def launch(command: Sequence[str], plan: Plan, watch: Callable[[Trace], None]) -> Trace:
+def launch(command: Sequence[str], plan: Instructions, watch: Callable[[Trace], None]) -> Trace:
     """Returns when the script has halted or ended. `watch` is called as it goes."""
     shutil.rmtree(plan.logs, ignore_errors=True)
     plan.logs.mkdir()

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
-from relight._run.checking.protocol import Event, Halted, Lingering, Opened, Sighting
+from relight._check.protocol import Event, Halted, Lingering, Opened, Sighting
 
 
 class Owner(NamedTuple):

@@ -5,10 +5,10 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+from relight._check.protocol import Phase
 from relight._cli.check import causes
-from relight._cli.check.parting import Parting, partings, unseeded
+from relight._cli.check.divergence import Divergence, partings, unseeded
 from relight._cli.check.trace import Trace
-from relight._run.checking.protocol import Phase
 
 DEFAULT_STOP = 7  # a prime, and so seldom the end of an epoch, where least can go wrong
 DEFAULT_END = 20
@@ -22,7 +22,7 @@ class Verdict:
     summary: str
     stopped_at: int | None = None
     compared_to: int | None = None
-    partings: Sequence[Parting] = ()
+    partings: Sequence[Divergence] = ()
     causes: Sequence[str] = ()
     warnings: Sequence[str] = ()
     output: str = ""  # the last that a failed run printed
@@ -126,7 +126,7 @@ def _judge(unbroken: Trace, stopped: Trace, resumed: Trace, stop: int, end: int,
     if seen and seen[0] < stop:
         summary = f"The resume is not exact: stopped at step {stop}, the script goes on with step {seen[0]}."
         lead = f"It loses its count of steps, and should be at {following}. Start from resume().step."
-        return Verdict("loses-state", summary, stop, end, [Parting("step", following, [], [])], [lead])
+        return Verdict("loses-state", summary, stop, end, [Divergence("step", following, [], [])], [lead])
     if parted := partings(unbroken, resumed, ignore, loose):
         summary = (
             f"The resume is not exact: the script loses state. Stopped at step {stop} and resumed, it parts from the "

@@ -1,0 +1,1 @@
+"""The calls that work on one checkpoint: `save`, `restore`, `open`, `load` and `convert`."""

@@ -1,0 +1,16 @@
+"""Every kind of live component that relight can save and restore. A new kind is one module and one line here."""
+
+from relight._data.prepared_loader import PreparedLoaderAdapter
+from relight._state.adapters import generator, module, optimizer, stateful, third_party_loaders
+from relight._state.adapters.interface import AdapterTable
+
+ADAPTERS = AdapterTable(
+    [
+        module,
+        optimizer,
+        generator,
+        third_party_loaders,
+        PreparedLoaderAdapter(),
+        stateful,  # last, because it takes anything that has `state_dict` and `load_state_dict`
+    ]
+)

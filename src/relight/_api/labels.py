@@ -1,0 +1,126 @@
+"""What a checkpoint says about its run: step, epoch, metrics, config and history."""
+
+import argparse
+import enum
+import numbers
+import operator
+import platform
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from relight._api.adapter_table import ADAPTERS
+from relight._base import VERSION, tree_codec
+from relight._base.tree import MAX_DEPTH
+from relight._data import prepared_loader
+from relight._state import values
+from relight._state.capture import Captured, TensorEncoder
+from relight._state.component_graph import ComponentGraph, contents
+from relight._torch import optimizers
+from relight._torch.wrappers import torch_bases, unwrap
+
+
+def count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not 0 <= operator.index(value) < 1 << 62:
+        raise ValueError(f"{name} must be 0 or more, and below 2**62, not {value}")
+    return operator.index(value)
+
+
+def epoch_of(state: Mapping[str, Any], given: int | None) -> int | None:
+    if given is not None:
+        return count(given, "epoch")
+    loaders = prepared_loader.loaders_in(state)
+    return loaders[0].epoch if len(loaders) == 1 else None
+
+
+def metrics_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    if not isinstance(metrics, Mapping | None):
+        raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}")
+    plain = {}
+    for name, value in (metrics or {}).items():
+        if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.shape in ((), (1,)):
+            value = value.item()
+        if not isinstance(name, str) or not isinstance(value, numbers.Real):
+            raise TypeError(
+                f"metrics must map names to numbers or 0-d tensors, but {name!r} is {tree_codec.describe(value)}"
+            )
+        plain[name] = int(value) if isinstance(value, int) and abs(value) < 1 << 63 else float(value)
+    return plain
+
+
+def config_of(config: Any) -> Any:
+    """The config as dicts, lists and plain values."""
+    plain = _plain(config)
+    if not isinstance(plain, dict | None):
+        raise TypeError(f"config must be a dict, Namespace, dataclass or OmegaConf, not {type(config).__name__}")
+    return plain
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(value):
+        try:
+            value = omegaconf.OmegaConf.to_container(value, resolve=True)
+        except omegaconf.errors.OmegaConfBaseException:
+            value = omegaconf.OmegaConf.to_container(value)
+    if depth > MAX_DEPTH:
+        return value
+    if isinstance(value, argparse.Namespace):
+        value = vars(value)
+    elif values.is_dataclass(value) or values.is_named_tuple(value):
+        value = values.fields_of(value)
+    elif isinstance(value, enum.Enum):
+        value = value.value
+    elif isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {_plain(key, depth + 1): _plain(child, depth + 1) for key, child in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(_plain(child, depth + 1) for child in value)
+    return value
+
+
+def encode_config(config: Any) -> bytes:
+    captured = Captured(ComponentGraph({}))
+    encoded = TensorEncoder(captured, ADAPTERS).encode(config, "config")
+    if captured.leaves:
+        tree_codec.refuse(captured.leaves[0][1], "a tensor inside an object", "Put it in the state instead.")
+    return msgspec.json.encode(encoded)
+
+
+def config_differences(stored: Any, live: Any, path: str = "config") -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(live, dict):
+        for key in stored | live:
+            if key in stored and key in live:
+                yield from config_differences(stored[key], live[key], f"{path}/{key}")
+            elif key in stored:
+                yield f"{path}/{key}: stored {stored[key]!r}, and now absent"
+            else:
+                yield f"{path}/{key}: not stored, and now {live[key]!r}"
+    elif stored != live and encode_config(stored) != encode_config(live):
+        yield f"{path}: stored {stored!r}, now {live!r}"
+
+
+def history_entry(state: Mapping[str, Any], step: int, world_size: int) -> dict[str, Any]:
+    """One start of a run."""
+    classes: dict[str, dict[str, str]] = {"optimizers": {}, "schedulers": {}, "criteria": {}}
+    for name, component in state.items():
+        for path, value in contents(component, name):
+            if isinstance(value, torch.optim.Optimizer):
+                classes["optimizers"][path] = type(optimizers.local(optimizers.unwrap(value))).__qualname__
+            elif hasattr(value, "state_dict"):
+                cls = type(unwrap(value))
+                words = f"{name} {cls.__name__}".lower()
+                if "LRScheduler" in torch_bases(cls) or "scheduler" in words:
+                    classes["schedulers"][path] = cls.__qualname__
+                elif "_Loss" in torch_bases(cls) or "criterion" in words or "loss" in name.lower():
+                    classes["criteria"][path] = cls.__qualname__
+    versions = {"relight": VERSION, "torch": str(torch.__version__), "python": platform.python_version()}
+    return {"step": step, "time": time.time(), "world_size": world_size, "versions": versions, **classes}

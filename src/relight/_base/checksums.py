@@ -1,0 +1,11 @@
+"""The checksum that guards every stored byte, and the size of the blocks that it covers."""
+
+import xxhash
+
+BLOCK_SIZE = 4 << 20
+DIGEST_SIZE = 16
+
+
+def digest(data: bytes | memoryview) -> bytes:
+    """The 128-bit XXH3 of `data`. It detects damage, and is no defence against forgery."""
+    return xxhash.xxh3_128_digest(data)

@@ -1,0 +1,51 @@
+"""A stored tree as the plain data that other formats hold. Its tensors stay unread."""
+
+from typing import Any
+
+from relight._base.errors import UnsupportedFormatError
+from relight._base.tree import Node, Opaque, PerRank, map_tree, walk
+from relight._source.source import Source
+from relight._source.stored_tensors import StoredTensor
+from relight._state import values
+
+DIFFERED = "These differed between ranks, and are rank 0's"
+_AS_DATA = "Stored as plain data, without their classes"
+
+
+def lower(tree: Any, source: Source) -> Any:
+    """The only nodes left are parameters, and sparse and quantized tensors."""
+
+    def change(value: Any) -> Any:
+        if isinstance(value, PerRank):
+            return value.first
+        if not isinstance(value, Node) or value.kind in ("sparse", "quantized"):
+            return value
+        if value.kind == "parameter":
+            return value if value.name == "Parameter" and isinstance(value.state, StoredTensor | Node) else value.state
+        if value.kind in ("nested", "mkldnn"):
+            return value.state
+        if value.kind == "namedtuple":
+            return tuple(value.state.values())
+        if value.kind == "ndarray":  # a pickle holds an array's bytes itself
+            return values.materialize(source, value)
+        return values.build(value, None, source.path)
+
+    try:
+        return map_tree(change, tree)
+    except TypeError as error:
+        if "unhashable" not in str(error):
+            raise
+        raise UnsupportedFormatError(
+            f"{source.path} has a dataclass as a key or in a set, which only relight's own format holds."
+        ) from None
+
+
+def losses(tree: Any, path: str) -> dict[str, list[str]]:
+    """The paths of what `lower` changes, by what happens to them."""
+    found: dict[str, list[str]] = {}
+    for where, value in walk(tree, path):
+        if isinstance(value, PerRank):
+            found.setdefault(DIFFERED, []).append(where)
+        elif isinstance(value, Opaque) or (isinstance(value, Node) and value.kind in {*values.OF_USER_CLASS, "nested"}):
+            found.setdefault(_AS_DATA, []).append(f"{where} ({value.name})")
+    return found

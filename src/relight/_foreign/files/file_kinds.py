@@ -1,0 +1,79 @@
+"""Tells what a file is from its first bytes, and reads its metadata."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from relight._base.errors import CheckpointError, UnsupportedFormatError
+from relight._foreign.files.archive import MAGIC, read_archive
+from relight._foreign.files.buffered_reads import Buffered
+from relight._foreign.files.checked_file import CheckedFile
+from relight._foreign.files.file_metadata import FileMetadata
+from relight._foreign.files.legacy import is_legacy, read_legacy
+from relight._foreign.files.safetensors import is_safetensors, read_safetensors
+from relight._foreign.limits import MAX_HEADER, damaged, parsing
+from relight._foreign.pickles.plain_tree import plain
+from relight._storage import Entry, Folder
+
+HEAD = 512
+
+# What people have when they think that they have a checkpoint.
+_MISTAKES = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the file that it points to. Run `git lfs pull`",
+    rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--)": "an HTML page. Download the file from its direct link",
+    rb"\s*<\?xml": "an XML document, perhaps a server's error message. Download the file again",
+    rb"\x1f\x8b|BZh|\xfd7zXZ|\x28\xb5\x2f\xfd": "a compressed file. Unpack it first",
+    rb"(?s).{257}ustar": "a tar archive. Unpack it; or, if torch 0.1 wrote it, save it again with a newer torch",
+    rb"GGUF": "a GGUF file, which relight doesn't read",
+    rb"\x89HDF": "an HDF5 file, which relight doesn't read",
+    rb"\x93NUMPY": "a NumPy array. Read it with numpy.load",
+    rb"\x80[\x02-\x05]": "a pickle that torch.save didn't write. If you trust it, save it again with torch.save",
+    rb'\s*\{\s*"': "a JSON document. Give the path of the weights, or of their folder",
+}
+
+
+def read_file(folder: Folder, name: str) -> FileMetadata:
+    """A file that `torch.save` or safetensors wrote, whatever its name."""
+    with folder.reader(name) as reader:
+        file, head = CheckedFile(folder, name, reader.size), reader.read(0, HEAD)
+        if is_safetensors(head):
+            return read_safetensors(file, reader)
+        if head.startswith(MAGIC):
+            return read_archive(file, Buffered(reader), 0, file.size)
+        if is_legacy(head):
+            return read_legacy(file, reader)
+        raise unrecognised(file.path, head, reader.read(max(0, file.size - HEAD), HEAD))
+
+
+def read_json(folder: Folder, name: str) -> Any:
+    with parsing(folder.path_of(name)):
+        data = folder.read(name, MAX_HEADER + 1)
+        if len(data) > MAX_HEADER:
+            raise ValueError(f"it has more than {MAX_HEADER} bytes, which is over the limit")
+        return plain(json.loads(data))  # unlike msgspec, it takes the NaN and Infinity that configs hold
+
+
+def listed_file(folder: Folder, entries: Mapping[str, Entry], name: str) -> Entry:
+    """A file that an index names. Only the folder's own listing counts, so no name can lead outside it."""
+    if name not in entries or entries[name].is_folder:
+        raise damaged(folder.location, f"its index names {name[:200]!r}, which is not a file in that folder")
+    return entries[name]
+
+
+def mistake(path: str, head: bytes) -> UnsupportedFormatError | None:
+    what = next((what for pattern, what in _MISTAKES.items() if re.match(pattern, head)), None)
+    return UnsupportedFormatError(f"{path} is {what}.") if what else None
+
+
+def unrecognised(path: str, head: bytes, tail: bytes) -> CheckpointError:
+    if not head:
+        return damaged(path, "it is empty, as after an interrupted save or download")
+    if MAGIC.startswith(head) or (len(head) < 24 and (head.startswith(b"\x80") or not head[3:8].strip(b"\0"))):
+        return damaged(path, f"it is cut short, after {len(head)} bytes")
+    if b"/data.pkl" in head or b"/.data/serialization_id" in tail or b'"data_offsets"' in head or not head.strip(b"\0"):
+        return damaged(path, "its first bytes have been overwritten")
+    return mistake(path, head) or UnsupportedFormatError(
+        f"{path} is not a checkpoint that relight reads: it starts with {head[:16]!r}, "
+        "which neither torch.save nor safetensors writes. Check the path."
+    )

@@ -1,1 +1,0 @@
-"""Our own format, behind the same interface as the others."""

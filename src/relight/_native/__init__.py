@@ -1,0 +1,1 @@
+"""Our own format. This file imports nothing, so that listing checkpoints doesn't import torch."""

@@ -1,0 +1,105 @@
+"""Lays tensors out in safetensors files. Only names, dtypes and shapes decide how, so it serves many saves."""
+
+import bisect
+import collections
+import dataclasses
+import math
+import struct
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from relight._base.boxes import Box
+from relight._base.checksums import BLOCK_SIZE
+from relight._base.memory import round_up
+from relight._native import compression
+from relight._native.partitioner import Part
+from relight._native.schema import Chunk
+from relight._state.capture import Captured
+from relight._torch import dtypes
+from relight._torch.sharding import Sharded
+
+
+class Slot(NamedTuple):
+    """Where one part lies in its file."""
+
+    part: int
+    position: int
+    size: int
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackedFile:
+    component: str
+    header: bytes
+    size: int
+    slots: list[Slot]  # in order, with no gaps
+    chunks: msgspec.Raw  # for the index
+
+    def slots_in(self, start: int, stop: int) -> Sequence[Slot]:
+        first = bisect.bisect_right(self.slots, start, key=lambda slot: slot.position + slot.size)
+        return self.slots[first : bisect.bisect_left(self.slots, stop, key=lambda slot: slot.position)]
+
+    def planes_at(self, start: int) -> str:
+        """How to compress a block: as suits the dtype that fills most of it."""
+        stop, share = start + BLOCK_SIZE, collections.Counter({"uint8": 0})
+        for slot in self.slots_in(start, stop):
+            share[slot.dtype] += min(slot.position + slot.size, stop) - max(slot.position, start)
+        dtype = share.most_common(1)[0][0]
+        return compression.planes_for(dtype, dtypes.BY_NAME[dtype].itemsize)
+
+
+class _Entry(NamedTuple):
+    part: int
+    tensor: str
+    dtype: str
+    shape: tuple[int, ...]
+    box: Box | None
+    size: int
+
+
+def pack(captured: Captured, parts: Sequence[Part], frozen: Collection[int], limit: int) -> list[PackedFile]:
+    """Files of one component each and about `limit` bytes. `frozen` items get their own, which never change."""
+    groups: dict[tuple[str, bool], list[list[_Entry]]] = {}
+    filled: dict[tuple[str, bool], int] = collections.defaultdict(int)
+    for number, (item, shard) in enumerate(parts):
+        _, tensor, dtype, shape, _ = captured.leaves[item]
+        data, box = captured.data[item], None
+        if isinstance(data, Sharded) and shard is not None and data.shards[shard][0].size != data.shape:
+            box = data.shards[shard][0]
+            shape = box.size
+        size = math.prod(shape) * dtypes.BY_NAME[dtype].itemsize
+        key = (captured.components[item], item in frozen)
+        if key not in groups or (filled[key] and filled[key] + size > limit):
+            groups.setdefault(key, []).append([])
+            filled[key] = 0
+        groups[key][-1].append(_Entry(number, tensor, dtype, tuple(shape), box, size))
+        filled[key] += size
+    return [_pack_file(component, entries) for (component, _), files in groups.items() for entries in files]
+
+
+def _pack_file(component: str, entries: list[_Entry]) -> PackedFile:
+    # Safetensors allows no gaps, so the widest elements go first to keep every tensor aligned.
+    entries.sort(key=lambda entry: -dtypes.BY_NAME[entry.dtype].itemsize)
+    table: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offsets, offset = [], 0
+    for entry in entries:
+        key = entry.tensor[len(component) + 1 :] if entry.tensor.startswith(component + "/") else entry.tensor
+        key += f"@{','.join(map(str, entry.box.offset))}" if entry.box else ""
+        while key in table:
+            key += "~"
+        dtype = dtypes.BY_NAME[entry.dtype]
+        # A dtype that safetensors lacks goes in as its bytes. The tree has the real one.
+        shape = entry.shape if dtype in dtypes.TO_SAFETENSORS else (*entry.shape, dtype.itemsize)
+        place = (offset, offset + entry.size)
+        table[key] = {"dtype": dtypes.TO_SAFETENSORS.get(dtype, "U8"), "shape": shape, "data_offsets": place}
+        offsets.append(offset)
+        offset += entry.size
+    text = msgspec.json.encode(table)
+    start = round_up(8 + len(text))  # the data starts on a page, for direct I/O
+    header = struct.pack("<Q", start - 8) + text.ljust(start - 8)
+    slots = [Slot(entry.part, start + at, entry.size, entry.dtype) for entry, at in zip(entries, offsets, strict=True)]
+    chunks = [Chunk(entry.tensor, slot.position, entry.box) for entry, slot in zip(entries, slots, strict=True)]
+    return PackedFile(component, header, start + offset, slots, msgspec.Raw(msgspec.json.encode(chunks)))

@@ -1,0 +1,219 @@
+"""The JSON files of a checkpoint, and the names of all its files. docs/format.md is this module in prose."""
+
+import re
+import secrets
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from relight._base.boxes import Box
+from relight._base.checksums import BLOCK_SIZE, digest
+from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
+from relight._source.metadata import Origin
+
+T = TypeVar("T")
+
+VERSION = 1
+COMPRESSION = "compression"
+FEATURES = frozenset({COMPRESSION})
+
+ROOT = "checkpoint.json"
+MAX_ROOT_SIZE = 64 << 20
+MAX_INDEX_SIZE = 2 << 30
+MAX_WORLD_SIZE = 1 << 20
+
+_ATTEMPT = "[0-9a-f]{12}"
+_DATA_FILE = rf"[A-Za-z0-9_]+-({_ATTEMPT})-\d+-\d+\.(?:safetensors|compressed)"
+_OUR_FILE = re.compile(
+    rf"{_DATA_FILE}|index-({_ATTEMPT})-(?:\d+|layout)\.json|replaced-({_ATTEMPT})\.json|probe-({_ATTEMPT})-\d+"
+)
+_STEP_FOLDER = re.compile(r"step-(\d{8,})(-partial)?")
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+# Whose index holds a component's tree: one rank's for all, each rank's own, or as listed (null where a rank had none).
+Holders = int | Literal["own"] | list[int | None]
+
+
+class Reference(Struct, frozen=True, array_like=True):
+    """How the root vouches for an index."""
+
+    size: Annotated[int, Meta(ge=0, le=MAX_INDEX_SIZE)]
+    digest: str
+
+
+class Root(Struct, frozen=True, kw_only=True):
+    format: str = "relight"
+    version: int = VERSION
+    features: tuple[str, ...] = ()
+    attempt: Annotated[str, Meta(pattern=rf"\A{_ATTEMPT}\Z")]
+    sequence: Count  # commit order within a run
+    time: float
+    step: int | None
+    epoch: int | None
+    partial: bool = False
+    metrics: dict[str, int | float | str] = {}  # the strings are "nan", "inf" and "-inf"
+    size: Count = 0  # of all the other files
+    world_size: Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)] = 1
+    components: dict[str, Holders] = {}
+    indexes: dict[int, Reference] = {}
+    layout: Reference | None = None
+    set_aside: tuple[str, ...] = ()  # attempts that were corrupt or rolled back: neither ranked nor pruned
+    config: Raw = Raw(b"null")
+    history: list[dict[str, Any]] = []
+    origin: Origin | None = None  # if it was converted from another tool's
+
+
+class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    tensor: str
+    position: Count
+    box: Box | None = None  # None for the whole tensor
+
+
+class Frame(Struct, frozen=True, array_like=True):
+    """Where a block of a compressed file is, and how it was split into planes."""
+
+    position: Count
+    size: Annotated[int, Meta(ge=0, le=BLOCK_SIZE)]
+    planes: str
+    digest: bytes  # of the stored bytes
+
+
+class File(Struct, frozen=True, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=rf"\A{_DATA_FILE}\Z")]
+    size: Count  # before any compression
+    digests: bytes  # one for each block
+    chunks: Raw  # list[Chunk], which is encoded once for many saves
+    frames: list[Frame] | None = None
+
+    @property
+    def stored_size(self) -> int:
+        return self.size if self.frames is None else sum(frame.size for frame in self.frames)
+
+
+class Index(Struct, frozen=True):
+    trees: dict[str, Raw]
+    files: list[File]
+
+
+class Share(Struct, frozen=True, array_like=True):
+    """A box, and the ranks that held it. Ranks of one family were known to hold parts of the same tensor."""
+
+    box: Box | None
+    ranks: list[int]
+    families: list[int]
+
+
+class Layout(Struct, frozen=True):
+    """Who wrote what, in a checkpoint of several ranks. Tensors that are split alike share a split."""
+
+    splits: list[list[Share]]
+    tensors: dict[str, tuple[Count, Count]]  # its split, and which of a box's holders has the turn to write
+    differing: frozenset[str] = frozenset()  # each family wrote its own copy of these
+
+
+def new_attempt() -> str:
+    return secrets.token_hex(6)
+
+
+def step_folder(step: int, beside_whole: bool = False) -> str:
+    return f"step-{step:08d}{'-partial' if beside_whole else ''}"
+
+
+def step_of(folder_name: str) -> int | None:
+    match = _STEP_FOLDER.fullmatch(folder_name)
+    return int(match[1]) if match else None
+
+
+def index_name(attempt: str, writer: int | None) -> str:
+    return f"index-{attempt}-{'layout' if writer is None else writer}.json"
+
+
+def data_name(component: str, attempt: str, writer: int, number: int, compressed: bool) -> str:
+    stem = re.sub(r"[^A-Za-z0-9_]", "_", component)[:80] or "_"
+    return f"{stem}-{attempt}-{writer}-{number}.{'compressed' if compressed else 'safetensors'}"
+
+
+def replaced_name(attempt: str) -> str:
+    return f"replaced-{attempt}.json"
+
+
+def probe_name(attempt: str, rank: int) -> str:
+    """An empty file by which ranks learn whether they share a folder. One that a kill leaves behind is debris."""
+    return f"probe-{attempt}-{rank}"
+
+
+def is_probe(file_name: str) -> bool:
+    return file_name.startswith("probe-") and attempt_of(file_name) is not None
+
+
+def attempt_of(file_name: str) -> str | None:
+    """The attempt that wrote a file, or None if it isn't ours."""
+    match = _OUR_FILE.fullmatch(file_name)
+    return next(filter(None, match.groups())) if match else None
+
+
+def reference(data: bytes) -> Reference:
+    return Reference(len(data), digest(data).hex())
+
+
+def corrupt(path: str, problem: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(f"{path} {problem}. Use an earlier checkpoint, or another copy of this one.")
+
+
+def parse(data: bytes | Raw, shape: type[T], path: str) -> T:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except (ValueError, RecursionError) as error:
+        raise corrupt(path, f"is malformed ({error})") from None
+
+
+def _seal(body: bytes) -> bytes:
+    return body + b',\n  "checksum": "' + digest(body).hex().encode() + b'"\n}\n'
+
+
+_SEAL_SIZE = len(_seal(b""))
+
+
+def _is_sealed(data: bytes) -> bool:
+    return _seal(data[:-_SEAL_SIZE]) == data
+
+
+def encode_root(root: Root) -> bytes:
+    """A field a line, for people. The last is the hash of every byte before it."""
+    fields = (
+        b'  "%s": %s' % (name.encode(), msgspec.json.encode(getattr(root, name))) for name in Root.__struct_fields__
+    )
+    return _seal(b"{\n" + b",\n".join(fields))
+
+
+class _Preamble(Struct):
+    """What every version's root will have."""
+
+    format: str
+    version: int
+    features: tuple[str, ...] = ()
+
+
+def decode_root(data: bytes, path: str) -> Root:
+    preamble = parse(data, _Preamble, path)
+    # A later version may be sealed in another way, so the version comes first, unless one flipped bit explains it.
+    flipped = (preamble.version ^ VERSION).bit_count() == 1 and _is_sealed(
+        data.replace(b'"version": %d' % preamble.version, b'"version": %d' % VERSION, 1)
+    )
+    if preamble.format == "relight" and preamble.version > VERSION and not flipped:
+        raise UnsupportedFormatError(
+            f"{path} has format version {preamble.version}, and this relight reads up to {VERSION}. Upgrade relight."
+        )
+    if not _is_sealed(data):
+        raise corrupt(path, "fails its checksum")
+    if unknown := sorted(set(preamble.features) - FEATURES):
+        raise UnsupportedFormatError(f"{path} needs features that this relight lacks: {unknown}. Upgrade relight.")
+    root = parse(data, Root, path)
+    ranks_listed = all(
+        not isinstance(where, list) or len(where) == root.world_size for where in root.components.values()
+    )
+    numbers = all(value in ("nan", "inf", "-inf") for value in root.metrics.values() if isinstance(value, str))
+    if not (ranks_listed and numbers and root.indexes and all(0 <= rank < root.world_size for rank in root.indexes)):
+        raise corrupt(path, "contradicts itself")
+    return root

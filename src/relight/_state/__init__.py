@@ -1,0 +1,1 @@
+"""From live objects to trees and back: capture, restore planning, the report, and an adapter for each kind."""

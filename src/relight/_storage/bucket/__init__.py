@@ -1,0 +1,15 @@
+"""S3, Google Cloud Storage and Azure Blob Storage, through obstore."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from relight._storage.bucket.client import Client
+from relight._storage.bucket.folder import BucketFolder
+from relight._storage.bucket.settings import resolve
+from relight._storage.urls import BucketUrl
+
+
+def open_folder(url: BucketUrl, options: Mapping[str, Any]) -> BucketFolder:
+    """Checks the options, and sends no request."""
+    return BucketFolder(Client(url, resolve(url, options, os.environ)), url.key)

@@ -1,0 +1,183 @@
+"""A key prefix in a bucket, as a folder."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import obstore
+from obstore.exceptions import GenericError
+
+from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
+from relight._base.parallel import run_each
+from relight._storage.bucket.client import Client, RequestError
+from relight._storage.bucket.download import Download
+from relight._storage.bucket.failures import Kind
+from relight._storage.bucket.lock import BucketLock
+from relight._storage.bucket.upload import Upload
+from relight._storage.interface import Entry, FileReader, FileWriter, Folder, Lock
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta, PutMode
+
+_LARGEST_COPY = 5 * 10**9  # S3 copies no more in one request
+_FOLDER = Entry(is_folder=True, size=0)
+
+
+class BucketFolder(Folder):
+    threads = 12
+    read_size = 8 << 20
+
+    def __init__(self, client: Client, key: str) -> None:
+        self._client, self._key = client, key
+        self.location = f"{client.url.root}/{key}".rstrip("/")
+        self.name = key.rpartition("/")[2]
+
+    def child(self, name: str) -> "BucketFolder":
+        return BucketFolder(self._client, self._at(name))
+
+    def parent(self) -> "BucketFolder":
+        return BucketFolder(self._client, self._key.rpartition("/")[0])
+
+    def entries(self) -> dict[str, Entry]:
+        client = self._client
+        listing = client.call("list", self.location, lambda: obstore.list_with_delimiter(client.store, self._key))
+        found = {meta["path"]: Entry(False, meta["size"]) for meta in listing["objects"]}
+        found |= dict.fromkeys(listing["common_prefixes"], _FOLDER)
+        # Consoles mark a folder with an empty object of its own name.
+        return {key.rpartition("/")[2]: entry for key, entry in found.items() if key != self._key}
+
+    def stat(self, name: str) -> Entry | None:
+        meta = self._head(name)
+        # With a hierarchical namespace, Azure shows a folder as an empty object.
+        if not (meta and meta["size"]) and (self._has_keys_under(name) or not self._at(name)):
+            return _FOLDER
+        return Entry(False, meta["size"]) if meta else None
+
+    def reader(self, name: str) -> FileReader:
+        if meta := self._head(name):
+            return Download(self._client, self.path_of(name), meta)
+        raise self._not_found(name)
+
+    def read(self, name: str, limit: int) -> bytes:
+        if found := self._get(name, limit):
+            return found[0]
+        raise self._not_found(name)
+
+    def writer(self, name: str, size: int) -> FileWriter:
+        if self._head(name):
+            raise StorageError(f"Could not write {self.path_of(name)}: it exists. Delete it, or use another name.")
+        return Upload(self._client, self._at(name), self.path_of(name), size, lambda: self._size_of(name))
+
+    def overwriter(self, name: str, size: int) -> FileWriter:
+        # After a lost reply, an object of the right size may well be the old one.
+        return Upload(self._client, self._at(name), self.path_of(name), size, lambda: None)
+
+    def create(self) -> None:
+        pass
+
+    def sync(self) -> None:
+        pass
+
+    def publish(self, name: str, data: bytes, replacing: bytes | None) -> None:
+        path = self.path_of(name)
+        content, meta = self._get(name, len(replacing or b"") + 1) or (None, None)
+        if content == replacing:
+            store, key, mode = self._client.store, self._at(name), _condition(meta)
+            try:
+                self._client.call("publish", path, lambda: obstore.put(store, key, data, mode=mode), Kind.CHANGED)
+                return
+            except RequestError:
+                if self._holds(name, data):  # when a reply is lost, the retry meets our own write
+                    return
+            except StorageError:
+                with contextlib.suppress(StorageError):
+                    if self._holds(name, data):
+                        return
+                raise
+        raise RunConflictError(f"Another process wrote {path}. Give each run its own folder.")
+
+    def link(self, name: str, source: Folder, source_name: str) -> bool:
+        client = self._client
+        if not (isinstance(source, BucketFolder) and source._client.reaches_same_bucket(client)):
+            return False
+        size = source._size_of(source_name)
+        if size is None or size > _LARGEST_COPY or self._head(name):
+            return False
+        with contextlib.suppress(StorageError):
+            keys = source._at(source_name), self._at(name)
+            client.call("copy to", self.path_of(name), lambda: obstore.copy(client.bulk_store, *keys), retry=False)
+        # Azure may accept a copy and make it later. Until then the object is empty, and the source is needed.
+        copied = self._size_of(name)
+        if copied not in (size, None):
+            self.delete([name])
+        return copied == size
+
+    def delete(self, names: Iterable[str]) -> None:
+        # One request each: obstore gives up on a batch at the first key that is gone already.
+        run_each(lambda name, _: self._delete(name), list(names), self.threads)
+
+    def delete_if_empty(self) -> None:
+        pass
+
+    def lock(self) -> Lock:
+        return BucketLock(self, f"{self._client.url.bucket}/{self._key}")
+
+    def _at(self, name: str) -> str:
+        return f"{self._key}/{name}".strip("/")
+
+    def _delete(self, name: str) -> None:
+        client, key = self._client, self._at(name)
+        with contextlib.suppress(RequestError):
+            client.call("delete", self.path_of(name), lambda: obstore.delete(client.store, key), Kind.MISSING)
+
+    def _head(self, name: str) -> "ObjectMeta | None":
+        """None also if the bucket is missing: the reply has no body to say which."""
+        client, key = self._client, self._at(name)
+        with contextlib.suppress(RequestError):
+            if key:
+                return client.call("look at", self.path_of(name), lambda: obstore.head(client.store, key), Kind.MISSING)
+        return None
+
+    def _size_of(self, name: str) -> int | None:
+        meta = self._head(name)
+        return meta["size"] if meta else None
+
+    def _get(self, name: str, limit: int) -> "tuple[bytes, ObjectMeta] | None":
+        """The start of an object and its version, from one request, so that they belong together."""
+        store, key = self._client.store, self._at(name)
+
+        def get() -> "tuple[bytes, ObjectMeta]":
+            try:
+                reply = obstore.get(store, key, options={"range": (0, max(limit, 1024))})
+            except GenericError as error:
+                if "status code: 416" not in str(error):  # an empty object has no first byte
+                    raise
+                reply = obstore.get(store, key)
+            meta = reply.meta
+            return bytes(reply.bytes())[:limit], meta
+
+        with contextlib.suppress(RequestError):
+            if key:
+                return self._client.call("read", self.path_of(name), get, Kind.MISSING)
+        return None
+
+    def _holds(self, name: str, data: bytes) -> bool:
+        found = self._get(name, len(data) + 1)
+        return found is not None and found[0] == data
+
+    def _has_keys_under(self, name: str) -> bool:
+        store, key = self._client.store, self._at(name)
+        return self._client.call("look at", self.path_of(name), lambda: any(obstore.list(store, key, chunk_size=1)))
+
+    def _not_found(self, name: str) -> CheckpointNotFoundError:
+        # Only a listing that succeeds proves that the 404 was about the key, not the bucket or the endpoint.
+        if self._has_keys_under(name):
+            return CheckpointNotFoundError(f"{self.path_of(name)} is a folder, not a file.")
+        return CheckpointNotFoundError(f"There is no file {self.path_of(name)}.")
+
+
+def _condition(meta: "ObjectMeta | None") -> "PutMode":
+    """That the object is still as it was seen. Google Cloud Storage goes by version, and the others by tag."""
+    if meta is None:
+        return "create"
+    return {"e_tag": meta["e_tag"], "version": meta["version"]} if meta["version"] else {"e_tag": meta["e_tag"]}
