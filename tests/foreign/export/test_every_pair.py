@@ -11,7 +11,7 @@ from support.converting import FORMATS, NAMES, convert, through_ours
 
 import relight
 
-CASES = sorted(path.parent.name for path in Path(__file__).resolve().parents[3].glob("shared/corpus/*/expected.json"))
+CASES = sorted(path.parent.name for path in Path(__file__).resolve().parents[4].glob("shared/corpus/*/expected.json"))
 
 
 @pytest.fixture(params=CASES or ["none"])
