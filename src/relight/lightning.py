@@ -26,7 +26,7 @@ from relight._ranks.world import World
 from relight._source.source import Source
 from relight._state import values
 from relight._state.components import capture_run, components_of
-from relight._state.restore_planner import as_device
+from relight._state.restore_options import as_device
 from relight._storage import Folder, Location, locate
 
 __all__ = ["CheckpointIO", "load_from_checkpoint"]

@@ -1,8 +1,8 @@
 """Every kind of live component that relight can save and restore. A new kind is one module and one line here."""
 
-from relight._data.prepared_loader import PreparedLoaderAdapter
+from relight._data.prepared_loader_adapter import PreparedLoaderAdapter
+from relight._state.adapter_interface import AdapterTable
 from relight._state.adapters import generator, module, optimizer, stateful, third_party_loaders
-from relight._state.adapters.interface import AdapterTable
 
 ADAPTERS = AdapterTable(
     [

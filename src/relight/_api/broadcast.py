@@ -16,7 +16,7 @@ from relight._ranks.world import Meeting
 from relight._source.source import SLAB, Damage, Source
 from relight._source.stored_tensors import Piece, Request, StoredTensor
 from relight._state import values
-from relight._state.adapters.interface import AdapterTable
+from relight._state.adapter_interface import AdapterTable
 from relight._state.capture import DECODERS, Captured, TensorEncoder
 from relight._state.component_graph import ComponentGraph
 from relight._torch import dtypes

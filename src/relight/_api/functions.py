@@ -30,7 +30,7 @@ from relight._state.component_graph import Trainable
 from relight._state.components import capture_run, components_of
 from relight._state.renames import Rename
 from relight._state.report import Restored
-from relight._state.restore_planner import RestoreOptions, as_device
+from relight._state.restore_options import RestoreOptions, as_device
 from relight._storage import Folder, Location, Lock, locate
 
 logger = logging.getLogger("relight")

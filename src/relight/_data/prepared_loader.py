@@ -12,14 +12,12 @@ from typing import Any
 import torch
 
 from relight._base.errors import UnsupportedValueError
-from relight._base.tree import Node
 from relight._data.loader import Loader
 from relight._data.order_sources import OrderSources
 from relight._data.replayed_loader import Replayed
-from relight._state.adapters import stateful
-from relight._state.adapters.interface import AdapterTable
+from relight._state.adapter_interface import AdapterTable
 from relight._state.capture import capture
-from relight._state.component_graph import ComponentGraph, contents
+from relight._state.component_graph import contents
 from relight._torch import accelerate_internals
 
 _REMEDY = "; call relight.accelerate.state(accelerator) once before the loop"
@@ -209,14 +207,3 @@ def _batch_class(loader: Any) -> type:
     """A tokenizer's batch is a mapping of its own class, which only making one can tell."""
     keys = next(iter(loader.batch_sampler or loader.sampler))
     return type(next(accelerate_internals.continued(loader, [], [keys])))
-
-
-class PreparedLoaderAdapter:
-    def matches(self, live: Any) -> bool:
-        return is_prepared(live)
-
-    def capture(self, live: Any, path: str, graph: ComponentGraph) -> Node:
-        return stateful.capture(track(live), path, graph)
-
-    def fit(self, live: Any, stored: Any, path: str, planner: Any) -> Callable[[], None]:
-        return stateful.fit(track(live), stored, path, planner)

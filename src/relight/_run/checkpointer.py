@@ -33,7 +33,7 @@ from relight._run.signals import Signals
 from relight._state.components import capture_run, components_of, rehearse
 from relight._state.renames import Rename
 from relight._state.report import Restored
-from relight._state.restore_planner import RestoreOptions
+from relight._state.restore_options import RestoreOptions
 from relight._storage import Location, locate
 
 logger = logging.getLogger("relight")

@@ -16,7 +16,7 @@ from relight._run.run import Run
 from relight._source.source import Source
 from relight._state import restorer
 from relight._state.report import Restored
-from relight._state.restore_planner import RestoreOptions
+from relight._state.restore_options import RestoreOptions
 
 
 class Choice(NamedTuple):

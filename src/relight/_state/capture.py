@@ -13,7 +13,7 @@ from relight._base.tree import Node, PerRank
 from relight._base.tree_codec import refuse
 from relight._source.stored_tensors import StoredTensor
 from relight._state import values
-from relight._state.adapters.interface import AdapterTable
+from relight._state.adapter_interface import AdapterTable
 from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Roster, Table, outline
 from relight._torch import devices, dtypes, tensors

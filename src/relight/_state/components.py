@@ -7,7 +7,7 @@ from typing import Any, cast
 from relight._ranks.world import World
 from relight._source.metadata import GENERATORS, GRADIENTS
 from relight._state import values
-from relight._state.adapters.interface import AdapterTable
+from relight._state.adapter_interface import AdapterTable
 from relight._state.capture import Captured, EncodingCache, capture
 from relight._state.component_graph import ComponentGraph, reshard_modules
 from relight._torch import generators

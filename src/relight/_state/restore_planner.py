@@ -5,7 +5,7 @@ import collections
 import dataclasses
 import typing
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,42 +14,19 @@ from relight._base.tree import Node, Opaque, PerRank, children, differences, emp
 from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._state import values
-from relight._state.adapters.interface import Adapter, AdapterTable
+from relight._state.adapter_interface import Adapter, AdapterTable
 from relight._state.component_graph import ComponentGraph, address_of, contents
 from relight._state.live_classes import LiveClasses
-from relight._state.renames import Names, Rename
+from relight._state.renames import Names
 from relight._state.report import Thunk, given, summary
-from relight._state.tensor_targets import Device, TensorTargets
+from relight._state.restore_options import Device, RestoreOptions
+from relight._state.tensor_targets import TensorTargets
 from relight._torch import tensors
 from relight._torch.sharding import Sharded, as_sharded
 
 ABSENT: Any = object()
 _SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RestoreOptions:
-    strict: bool = True
-    rename: Rename = None
-    rng: bool = False
-    device: Device | None = None
-    hyperparameters: Literal["stored", "live"] = "stored"
-    resuming: bool = False  # the state is then the whole of a run's, not a choice of components
-
-    def __post_init__(self) -> None:
-        if self.hyperparameters not in ("stored", "live"):
-            raise ValueError(f'hyperparameters must be "stored" or "live", not {self.hyperparameters!r}')
-        Names(self.rename)
-        if self.device is not None:
-            as_device(self.device)
-
-
-def as_device(device: Device) -> torch.device:
-    try:
-        return torch.device(device)
-    except RuntimeError:
-        raise ValueError(f"{device!r} is not a device") from None
 
 
 class _Mode(NamedTuple):

@@ -13,10 +13,11 @@ from relight._base.tree import children
 from relight._ranks.world import Meeting, World
 from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
-from relight._state.adapters.interface import AdapterTable
+from relight._state.adapter_interface import AdapterTable
 from relight._state.component_graph import ComponentGraph, Trainable, reshard_modules
 from relight._state.report import Restored, Thunk
-from relight._state.restore_planner import ABSENT, RestoreOptions, RestorePlanner
+from relight._state.restore_options import RestoreOptions
+from relight._state.restore_planner import ABSENT, RestorePlanner
 from relight._torch import ddp, devices, generators
 
 PARTLY_LOADED = "The live state is partly loaded: restore again before using it."

@@ -11,10 +11,9 @@ from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state import values
 from relight._state.report import Findings, Thunk
+from relight._state.restore_options import Device
 from relight._torch import devices, dtypes, tensors
 from relight._torch.sharding import Sharded, as_sharded, distribute_like, is_dtensor, local_part
-
-Device = torch.device | str
 
 _SPARE = 64 << 20  # bytes that a restore may hold twice
 
