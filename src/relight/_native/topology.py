@@ -5,7 +5,8 @@ import time
 
 from relight._base.errors import StorageError
 from relight._native import schema
-from relight._ranks.world import Meeting, name_ranks
+from relight._ranks.wording import name_ranks
+from relight._ranks.world import Meeting
 from relight._storage import Folder
 
 _PATIENCE = 5.0  # seconds, for a network file system to show another host's new file

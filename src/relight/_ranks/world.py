@@ -19,12 +19,12 @@ import torch.distributed as dist
 from relight._base import errors, processes
 from relight._base.checksums import digest
 from relight._base.errors import CheckpointError, RankError
+from relight._ranks.wording import EVERY_RANK_MUST_CALL, describe_absence, describe_failure, name_ranks, sendable_text
 
 R = TypeVar("R")
 Shared = tuple[type[CheckpointError], ...]
 
 DEFAULT_TIMEOUT = 600.0
-_EVERY_RANK = "Every rank must make this call; to act on one process alone, pass collective=False."
 _SUSPICION = 2.0  # seconds of waiting, after which a rank looks whether its neighbours are alive
 
 
@@ -117,7 +117,9 @@ class World:
         key, self._farewell = self._farewell, None
         if key and isinstance(error, Exception):
             with contextlib.suppress(dist.DistError):
-                self.store.compare_set(key, b"", msgspec.msgpack.encode([self.rank, _blame(self.rank, error)]))
+                self.store.compare_set(
+                    key, b"", msgspec.msgpack.encode([self.rank, describe_failure(self.rank, error)])
+                )
 
     @property
     def store(self) -> Any:
@@ -185,7 +187,7 @@ class World:
                 channel.session = session
                 return str(session)
         absent = [rank for rank, key in enumerate(greetings) if not store.check([key])]
-        raise RankError(_absence(absent or [0], purpose, self.timeout))
+        raise RankError(describe_absence(absent or [0], purpose, self.timeout))
 
 
 class Meeting:
@@ -208,10 +210,12 @@ class Meeting:
             return
         if isinstance(error, shared):
             failure = _Failure(
-                next(c.__name__ for c in type(error).__mro__ if hasattr(errors, c.__name__)), _printable(error)
+                next(c.__name__ for c in type(error).__mro__ if hasattr(errors, c.__name__)), sendable_text(error)
             )
         else:
-            failure = _Failure("RankError", f"Could not {self.purpose}, because {_blame(self.world.rank, error)}")
+            failure = _Failure(
+                "RankError", f"Could not {self.purpose}, because {describe_failure(self.world.rank, error)}"
+            )
         with contextlib.suppress(OutcomeUnknown), self.world.reaching_store():
             while not self._settle(_Outcome(failure)).failure:  # interrupted in a round that went on to succeed
                 self.round += 1
@@ -319,7 +323,7 @@ class Meeting:
         message = f"Could not {self.purpose}, because the process of {name_ranks(dead)} has ended."
         if self.round == 0:
             absent = [rank for rank in range(self.world.size) if self._is_absent(rank)]
-            message += f" There was no word from {name_ranks(absent or dead)}. {_EVERY_RANK}"
+            message += f" There was no word from {name_ranks(absent or dead)}. {EVERY_RANK_MUST_CALL}"
         return self._settle(_Outcome(_Failure("RankError", message)))
 
     def _is_absent(self, rank: int) -> bool:
@@ -328,7 +332,7 @@ class Meeting:
     def _give_up(self) -> _Outcome:
         world = self.world
         absent = [rank for rank in range(world.size) if self._is_absent(rank)]
-        message = _absence(absent or [0], self.purpose, world.timeout)
+        message = describe_absence(absent or [0], self.purpose, world.timeout)
         return self._settle(_Outcome(_Failure("RankError", message, absent)))
 
     def _tidy(self, prefix: str) -> None:
@@ -371,23 +375,3 @@ def group_ranks(values: Sequence[Any]) -> list[list[int]]:
     for rank, value in enumerate(values):
         groups.setdefault(value, []).append(rank)
     return list(groups.values())
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - 16} more" if len(ranks) > 16 else ""
-    return ", ".join(f"rank {rank}" for rank in ranks[:16]) + more
-
-
-def _absence(ranks: Sequence[int], purpose: str, timeout: float) -> str:
-    return (
-        f"Could not {purpose}: no word from {name_ranks(ranks)} in {timeout:g} s. A rank that is silent has died, is "
-        f"out of step by more than timeout= allows, or never came. {_EVERY_RANK}"
-    )
-
-
-def _blame(rank: int, error: BaseException) -> str:
-    return f"rank {rank} failed with {type(error).__name__}: {_printable(error)}"
-
-
-def _printable(error: BaseException) -> str:
-    return str(error).encode(errors="replace").decode()
