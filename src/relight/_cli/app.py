@@ -23,25 +23,30 @@ Run = Annotated[str, Argument(metavar="RUN", help="A run's folder or URL.")]
 Pattern = Annotated[
     str | None, Argument(metavar="PATTERN", help="Only the paths that contain this, or fit its wildcards.")
 ]
-_ANY = "A checkpoint of any format, or a run for its newest."
+_ANY_CHECKPOINT = "A checkpoint of any format, or a run for its newest."
 
 
 @contextlib.contextmanager
 def _reporting() -> Iterator[None]:
-    """Turns what a user can cause into a message and an exit code."""
+    """Prints a command's warnings without their source lines, and turns its errors into a message and an exit code.
+
+    Only errors that a user can cause are caught. Any other is a bug, and keeps its traceback.
+    """
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: terminal.complain("warning", str(message))
         try:
             try:
                 yield
             finally:
-                sys.stdout.flush()
+                sys.stdout.flush()  # so that a closed pipe is noticed here
         except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+            # The reader has gone, as `head` does. Python flushes again as it exits, which must not fail too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             raise typer.Exit(128 + signal.SIGPIPE) from None
         except (CheckpointError, OSError, ValueError) as error:
             terminal.complain("error", str(error))
-            raise typer.Exit(Exit.FOUND if isinstance(error, CorruptCheckpointError) else Exit.UNUSABLE) from None
+            is_damage = isinstance(error, CorruptCheckpointError)
+            raise typer.Exit(Exit.FOUND if is_damage else Exit.UNUSABLE) from None
 
 
 def _print_version(wanted: bool) -> None:
@@ -71,7 +76,7 @@ def ls(run: Run, as_json: Json = False) -> None:
 
 @app.command(epilog="Example: relight inspect runs/gpt 'model/*.weight' --stats")
 def inspect(
-    path: Annotated[str, Argument(metavar="PATH", help=_ANY)],
+    path: Annotated[str, Argument(metavar="PATH", help=_ANY_CHECKPOINT)],
     pattern: Pattern = None,
     stats: Annotated[bool, Option("--stats", help="Read the tensors, for ranges, norms, NaN and inf.")] = False,
     rank: Annotated[int | None, Option(min=0, metavar="N", help="Whose values to show where ranks differ.")] = None,
@@ -98,7 +103,7 @@ def verify(
 
 @app.command(epilog="Example: relight diff runs/gpt/step-00000500 model.safetensors")
 def diff(
-    a: Annotated[str, Argument(metavar="A", help=_ANY)],
+    a: Annotated[str, Argument(metavar="A", help=_ANY_CHECKPOINT)],
     b: Annotated[str, Argument(metavar="B", help="Another.")],
     pattern: Pattern = None,
     generators: Annotated[bool, Option("--generators", help="Compare the global generators too.")] = False,
@@ -130,12 +135,13 @@ def prune(
     from relight._cli import prune
 
     with _reporting():
-        raise typer.Exit(prune.run(run, prune.policies_of(keep, best or (), every or ()), dry_run, as_json))
+        policies = prune.policies_of(keep, best or (), every or ())
+        raise typer.Exit(prune.run(run, policies, dry_run, as_json))
 
 
 @app.command(epilog="Example: relight convert runs/gpt model.safetensors --to safetensors")
 def convert(
-    source: Annotated[str, Argument(metavar="SOURCE", help=_ANY)],
+    source: Annotated[str, Argument(metavar="SOURCE", help=_ANY_CHECKPOINT)],
     destination: Annotated[str, Argument(metavar="DESTINATION", help="The file or folder to write.")],
     to: Annotated[
         str,

@@ -1,4 +1,4 @@
-"""`relight convert`."""
+"""`relight convert`: calls `relight.convert`, and words its errors in terms of flags."""
 
 import dataclasses
 import re
@@ -26,14 +26,24 @@ def run(source: str, destination: str, options: Mapping[str, Any], as_json: bool
 
 
 def renames_of(words: Sequence[str]) -> dict[str, str] | None:
-    pairs = [word.partition("=") for word in words]
-    if not all(map(all, pairs)):
-        raise ValueError("--rename takes NEW=STORED, as in --rename model=generator.")
-    return {new: stored for new, _, stored in pairs} or None
+    """Parses the values of `--rename` into the `rename` argument of `relight.convert`."""
+    renames = {}
+    for word in words:
+        new, _, stored = word.partition("=")
+        if not new or not stored:
+            raise ValueError("--rename takes NEW=STORED, as in --rename model=generator.")
+        renames[new] = stored
+    return renames or None
 
 
 def _with_flags(message: str, options: Collection[str]) -> str:
-    """The library's advice is in terms of its keywords."""
+    """Replaces the keyword arguments that a message of the library's names with the flags that stand for them."""
     names = "|".join(options)
-    keyword = rf"(?<![^\s(`])({names})=(?:True\b|(?=[\s.,]|$))|^({names})(?= (?:must|is an option))"
-    return re.sub(keyword, lambda match: "--" + (match[1] or match[2]).replace("_", "-"), message)
+    as_advice = rf"(?<![^\s(`])({names})=(?:True\b|(?=[\s.,]|$))"  # as in "Pass overwrite=True" or "Pass step= (...)"
+    as_subject = rf"^({names})(?= (?:must|is an option))"  # as in "shard_size must be ..."
+
+    def flag(match: re.Match[str]) -> str:
+        keyword = match[1] or match[2]
+        return "--" + keyword.replace("_", "-")
+
+    return re.sub(f"{as_advice}|{as_subject}", flag, message)

@@ -15,26 +15,34 @@ from relight._state import values
 from relight._torch import dtypes
 
 Keys = tuple[Any, ...]
-Tensor = StoredTensor | torch.Tensor  # a pickle's NumPy arrays are read along with it
+Tensor = StoredTensor | torch.Tensor  # A pickle's NumPy arrays are read along with it, and so are in memory.
 
 _SCALARS = (bool, int, float, complex, str, type(None))
 
 
 class Leaf(NamedTuple):
-    keys: Keys
+    """One value in a tree: a tensor, a scalar, a list of scalars or an empty container."""
+
+    keys: Keys  # the way to it, starting with the name of its component
     value: Any
-    per_rank: bool = False  # other ranks have other values
+    per_rank: bool = False  # whether other ranks have other values
 
     @property
     def path(self) -> str:
-        return "/".join(key if isinstance(key, str) else canonical(key) for key in self.keys)
+        return "/".join(map(key_text, self.keys))
 
     @property
     def is_tensor(self) -> bool:
         return isinstance(self.value, Tensor)
 
 
+def key_text(key: object) -> str:
+    """Spells a key as it appears in a path."""
+    return key if isinstance(key, str) else canonical(key)
+
+
 def trees_of(source: Source, rank: int | None) -> dict[str, Any]:
+    """Returns a checkpoint's components by name, with its gradients as one more if it has any."""
     trees = {name: source.tree(name, rank) for name in source.components}
     if gradients := source.gradients(rank):
         trees[GRADIENTS] = gradients
@@ -42,46 +50,63 @@ def trees_of(source: Source, rank: int | None) -> dict[str, Any]:
 
 
 def leaves_of(value: Any, keys: Keys, per_rank: bool = False) -> Iterator[Leaf]:
-    """A list of numbers or strings is one leaf. Unlike `nodes.walk`, it visits what is shared under each name."""
+    """Yields the leaves of `value`, which itself lies at `keys`.
+
+    Unlike `tree.walk`, it visits a shared value under each of its names.
+    """
     if isinstance(value, np.ndarray):
         value = values.lower(value, "")
     if isinstance(value, Node) and value.kind in ("npscalar", "npdtype"):
         value = values.build(value, None, str(keys[0]))
-    if isinstance(value, list | tuple | collections.deque) and all(isinstance(item, _SCALARS) for item in value):
+    is_sequence = isinstance(value, list | tuple | collections.deque)
+    if is_sequence and all(isinstance(item, _SCALARS) for item in value):
         yield Leaf(keys, list(value), per_rank)
         return
     below = list(_children(value)) if len(keys) <= MAX_DEPTH else []
     if not below:
+        # Formats differ in which class of dict they keep, so an empty one of any class is shown as {}.
         yield Leaf(keys, {} if isinstance(value, dict) else value, per_rank)
+    per_rank = per_rank or isinstance(value, PerRank)
     for key, child in below:
-        yield from leaves_of(child, keys if key is None else (*keys, key), per_rank or isinstance(value, PerRank))
+        child_keys = keys if key is None else (*keys, key)
+        yield from leaves_of(child, child_keys, per_rank)
 
 
 def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields each child with its key. The key is None for a child that has the same path as its parent."""
     if isinstance(value, dict):
-        yield from (("None" if key is None else key, child) for key, child in value.items())
+        for key, child in value.items():
+            yield "None" if key is None else key, child
     elif isinstance(value, Opaque):
-        yield from [("args", value.args)] if value.args else []
-        yield from [] if value.state is None else [(None, value.state)]
+        if value.args:
+            yield "args", value.args
+        if value.state is not None:
+            yield None, value.state
     else:
         yield from children(value)
-    # What the parts of a tensor or an array don't say about it. A plain array's one part says it all.
+    # A sparse or quantized tensor has a shape or an axis that the tensors it is made of don't show. A plain array is
+    # made of one tensor of its own shape, and needs neither.
     if isinstance(value, Node) and value.info.get("shape", ()) != getattr(value.state, "shape", None):
-        yield from ((key, value.info[key]) for key in ("shape", "axis") if key in value.info)
+        for key in ("shape", "axis"):
+            if key in value.info:
+                yield key, value.info[key]
 
 
-def describe(value: Any, limit: int = 60) -> str:
+def describe(value: object, limit: int = 60) -> str:
+    """Returns a tensor's dtype and shape, or any other value as text of at most `limit` characters."""
     if isinstance(value, Tensor):
         return f"{dtypes.NAMES[value.dtype]} {list(value.shape)}"
     text = canonical(value)
     if len(text) <= limit:
         return text
-    count = f" ({len(value):,} in all)" if isinstance(value, list | set | frozenset | bytes) else ""
-    return f"{text[: limit - len(count) - 3]}...{count}"
+    ending = "..."
+    if isinstance(value, list | set | frozenset | bytes):
+        ending += f" ({len(value):,} in all)"
+    return text[: limit - len(ending)] + ending
 
 
-def canonical(value: Any) -> str:
-    """Text that is the same just for equal values. NaN equals itself, and 1 doesn't equal True."""
+def canonical(value: object) -> str:
+    """Returns text that two values share only if they are equal. NaN equals itself, and 1 doesn't equal True."""
     if isinstance(value, list):
         return f"[{', '.join(map(canonical, value))}]"
     if isinstance(value, set | frozenset):

@@ -22,6 +22,11 @@ _WEIGHTS = re.compile(r".*\.(pt|pth|tar|ckpt|bin|safetensors)")
 
 @dataclasses.dataclass
 class Listed:
+    """What can be said about a checkpoint without reading its tensors.
+
+    `relight ls --json` prints every field but `found`, under the field's name.
+    """
+
     path: str
     found: "Commit | Source | None"  # None if it is too damaged to open
     step: int | None = None
@@ -30,58 +35,73 @@ class Listed:
     size: int | None = None
     metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
     format: str | None = "relight"
-    newest: bool = False  # the one that a resume would take
+    newest: bool = False  # whether a resume would take this one
     partial: bool = False
-    set_aside: bool = False
-    problem: str | None = None
+    set_aside: bool = False  # whether a roll-back has passed over it
+    problem: str | None = None  # why it counts as corrupt
 
 
 def checkpoints_at(path: str) -> list[Listed]:
-    """A run's, oldest commit first; or the one that `path` names; or else those that lie in that folder."""
+    """Lists the checkpoints at `path`, which may be a run, one checkpoint, or a folder of checkpoints of any format."""
     folder = locate(path)
-    found = commits.scan(folder)
-    if found.commits or found.unreadable:
-        return of_run(folder, found)
-    if is_folder(folder) and commits.holds_only_ours(folder) and not any(map(schema.attempt_of, folder.entries())):
-        return []
-    if found.rootless and all(map(commits.holds_only_ours, found.rootless)):
+    scan = commits.scan(folder)
+    if scan.commits or scan.unreadable:
+        return of_run(folder, scan)
+    if _is_empty_run(folder, scan):
         return []
     entries = folder.entries()
-    children = [name for name in sorted(entries, key=_natural) if entries[name].is_folder or _WEIGHTS.fullmatch(name)]
-    # Asked first, since telling that a folder is no other tool's checkpoint takes torch.
-    if commits.is_checkpoint(folder) or not any(commits.is_checkpoint(folder.child(name)) for name in children):
-        try:
-            return [_one(path, folder)]
-        except UnsupportedFormatError:
-            if not (listed := _among(folder, children)):
-                raise
-            return listed
-    return _among(folder, children)
+    names = sorted(entries, key=_natural_order)
+    candidates = [name for name in names if entries[name].is_folder or _WEIGHTS.fullmatch(name)]
+    # Our own checkpoints are looked for first, since it takes torch to rule out the other tools' formats.
+    if not commits.is_checkpoint(folder) and any(commits.is_checkpoint(folder.child(name)) for name in candidates):
+        return _among(folder, candidates)
+    try:
+        return [_of_path(path, folder)]
+    except UnsupportedFormatError:
+        listed = _among(folder, candidates)
+        if not listed:
+            raise
+        return listed
 
 
 def is_folder(folder: Folder) -> bool:
-    """An object store has no empty ones."""
-    return bool(folder.entries()) or (isinstance(folder, LocalFolder) and os.path.isdir(folder.path))
+    """Whether the folder exists. In an object store it does only if something is in it."""
+    if folder.entries():
+        return True
+    return isinstance(folder, LocalFolder) and os.path.isdir(folder.path)
 
 
-def of_run(run: Folder, found: Scan) -> list[Listed]:
+def of_run(run: Folder, scan: Scan) -> list[Listed]:
+    """Lists the checkpoints that a scan of a run has found, corrupt ones too, with the oldest commit first."""
     threads = 1 if isinstance(run, LocalFolder) else run.threads
-    listed = list(filter(None, run_each(lambda commit, _: _of_commit(commit), found.commits, threads)))
+    described = run_each(lambda commit, _: _of_commit(commit), scan.commits, threads)
+    listed = [item for item in described if item]
     for item in listed:
-        item.set_aside = isinstance(item.found, Commit) and item.found.root.attempt in found.set_aside
-    if whole := [item for item in listed if not (item.partial or item.set_aside or item.problem)]:
-        whole[-1].newest = True
-    for folder, error in found.unreadable:
+        item.set_aside = isinstance(item.found, Commit) and item.found.root.attempt in scan.set_aside
+    resumable = [item for item in listed if not (item.partial or item.set_aside or item.problem)]
+    if resumable:
+        resumable[-1].newest = True
+    for folder, error in scan.unreadable:
         broken = Listed(folder.location, None, schema.step_of(folder.name), size=_size(folder), problem=str(error))
-        # Its place in the order of commits is lost with its root, so its step has to do.
-        later = (n for n, item in enumerate(listed) if (item.step or 0) > (broken.step or 0))
+        # Its place in the order of commits is lost with its root, so it goes before the first with a later step.
+        later = (index for index, item in enumerate(listed) if (item.step or 0) > (broken.step or 0))
         listed.insert(next(later, len(listed)), broken)
     return listed
 
 
+def _is_empty_run(folder: Folder, scan: Scan) -> bool:
+    """Whether a folder without a commit is a run that is new, or whose saves are all unfinished."""
+    if is_folder(folder) and commits.holds_only_ours(folder):
+        has_checkpoint_files = any(map(schema.attempt_of, folder.entries()))
+        if not has_checkpoint_files:
+            return True
+    return bool(scan.rootless) and all(map(commits.holds_only_ours, scan.rootless))
+
+
 def _of_commit(commit: Commit) -> Listed | None:
-    """None if it has been pruned meanwhile."""
-    root, folder = commit.root, commit.folder
+    """Describes a commit and checks the size of its files. Returns None if it has been pruned since it was found."""
+    root = commit.root
+    folder = commit.folder
     replaced = schema.replaced_name(root.attempt)
     entries = folder.entries().items()
     size = sum(entry.size for name, entry in entries if schema.attempt_of(name) == root.attempt and name != replaced)
@@ -95,18 +115,21 @@ def _of_commit(commit: Commit) -> Listed | None:
 
 
 def _among(folder: Folder, names: list[str]) -> list[Listed]:
+    """Lists those of the named children of `folder` that are each one checkpoint."""
     listed = []
     for name in names:
         try:
             child = folder.child(name)
-            if not commits.scan(child).commits:  # a run is not one checkpoint
-                listed.append(_one(folder.path_of(name), child))
+            is_run = bool(commits.scan(child).commits)
+            if not is_run:
+                listed.append(_of_path(folder.path_of(name), child))
         except (CheckpointNotFoundError, UnsupportedFormatError):
             continue
     return listed
 
 
-def _one(path: str, place: Folder) -> Listed:
+def _of_path(path: str, place: Folder) -> Listed:
+    """Describes the one checkpoint, of any format, at `path`. `place` is the same location, and may be a file."""
     try:
         found = checkpoint.find(path)
     except CorruptCheckpointError as error:
@@ -114,17 +137,24 @@ def _one(path: str, place: Folder) -> Listed:
     if not isinstance(found, Commit):
         time = os.path.getmtime(place.path) if isinstance(place, LocalFolder) else None
         return Listed(found.path, found, found.step, found.epoch, time, _size(place), found.metrics, found.format)
-    if listed := _of_commit(found):
-        return listed
-    raise CheckpointNotFoundError(f"{place} was pruned or replaced while being read.")
+    listed = _of_commit(found)
+    if listed is None:
+        raise CheckpointNotFoundError(f"{place} was pruned or replaced while being read.")
+    return listed
 
 
 def _size(place: Folder) -> int:
-    if entries := place.entries():
+    """Returns the bytes in a file, or in all the files below a folder."""
+    entries = place.entries()
+    if entries:
         return sum(_size(place.child(name)) if entry.is_folder else entry.size for name, entry in entries.items())
     entry = place.parent().stat(place.name)
-    return entry.size if entry and not entry.is_folder else 0
+    if entry is None or entry.is_folder:
+        return 0
+    return entry.size
 
 
-def _natural(name: str) -> list[str | int]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+def _natural_order(name: str) -> list[str | int]:
+    """Returns a sort key by which "epoch-9" comes before "epoch-10"."""
+    pieces = re.split(r"([0-9]+)", name)  # Every second piece is a number.
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]

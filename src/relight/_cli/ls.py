@@ -1,4 +1,4 @@
-"""`relight ls`."""
+"""`relight ls`: prints a table of the checkpoints at a path."""
 
 import time
 from typing import Any
@@ -26,20 +26,11 @@ def _as_json(item: Listed) -> dict[str, Any]:
 
 def _show(listed: list[Listed]) -> None:
     now = time.time()
-    names = [item.path.rstrip("/").rpartition("/")[2] for item in listed]
-    rows: list[list[Cell]] = [
-        [
-            name,
-            "-" if item.step is None else str(item.step),
-            "-" if item.time is None else units.age(now - item.time),
-            "-" if item.size is None else units.size(item.size),
-            _marks(item),
-            " ".join(f"{metric}={units.number(value)}" for metric, value in item.metrics.items()),
-        ]
-        for name, item in zip(names, listed, strict=True)
-    ]
-    header = ["name", "step", "age", "size", "", "metrics" if any(item.metrics for item in listed) else ""]
-    if all(schema.step_of(name) == item.step is not None for name, item in zip(names, listed, strict=True)):
+    rows = [_row(item, now) for item in listed]
+    has_metrics = any(item.metrics for item in listed)
+    header = ["name", "step", "age", "size", "", "metrics" if has_metrics else ""]
+    names_repeat_steps = all(item.step is not None and schema.step_of(_name(item)) == item.step for item in listed)
+    if names_repeat_steps:
         terminal.table([row[1:] for row in rows], header[1:], right=(0, 1, 2))
     else:
         terminal.table(rows, header, right=(1, 2, 3))
@@ -48,7 +39,24 @@ def _show(listed: list[Listed]) -> None:
             terminal.complain("warning", item.problem)
 
 
+def _row(item: Listed, now: float) -> list[Cell]:
+    return [
+        _name(item),
+        "-" if item.step is None else str(item.step),
+        "-" if item.time is None else units.age(now - item.time),
+        "-" if item.size is None else units.size(item.size),
+        _marks(item),
+        units.figures(item.metrics),
+    ]
+
+
+def _name(item: Listed) -> str:
+    return item.path.rstrip("/").rpartition("/")[2]
+
+
 def _marks(item: Listed) -> Styled:
     marks = {"corrupt": item.problem, "newest": item.newest, "partial": item.partial, "set aside": item.set_aside}
-    style = "red" if item.problem else "green" if item.newest else "yellow"
-    return Styled(", ".join(mark for mark, applies in marks.items() if applies), style)
+    text = ", ".join(mark for mark, applies in marks.items() if applies)
+    if item.problem:
+        return Styled(text, "red")
+    return Styled(text, "green" if item.newest else "yellow")

@@ -4,7 +4,8 @@ from fnmatch import fnmatchcase
 
 
 def matches(pattern: str, path: str) -> bool:
-    """A pattern with a wildcard has to fit the path from its start or from a slash. Any other is looked for in it."""
+    """Whether `path` contains `pattern`, or has a run of whole segments that fits the pattern's wildcards."""
     if pattern in path:
         return True
-    return any(fnmatchcase(f"/{path}/", f"*/{pattern}/*") for wildcard in "*?[" if wildcard in pattern)
+    has_wildcard = any(wildcard in pattern for wildcard in "*?[")
+    return has_wildcard and fnmatchcase(f"/{path}/", f"*/{pattern}/*")

@@ -1,4 +1,4 @@
-"""`relight prune`."""
+"""`relight prune`: deletes the checkpoints of a run that no policy keeps, and the debris of unfinished saves."""
 
 import re
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from relight._storage import LOCK, Folder, locate
 
 
 class PrunePlan(NamedTuple):
+    """What a prune removes from a run, and the paths of the checkpoints that it leaves."""
+
     removed: list[Commit]
     kept: list[str]
     debris: dict[str, int]  # sizes by path
@@ -24,38 +26,37 @@ class PrunePlan(NamedTuple):
 
 
 def policies_of(last: int | None, best: Sequence[str], every: Sequence[int]) -> list[retention.Policy]:
-    policies: list[retention.Policy] = [
-        *map(_best, best),
-        *map(retention.Every, every),
-        *([retention.Last(last)] if last else []),
-    ]
+    """Turns the values of `--keep`, `--best` and `--every` into retention policies."""
+    policies: list[retention.Policy] = []
+    policies += [_parse_best(text) for text in best]
+    policies += [retention.Every(steps) for steps in every]
+    if last:
+        policies.append(retention.Last(last))
     if not policies:
         raise ValueError("Say what to keep, with --keep, --best or --every.")
     return policies
 
 
-def _best(text: str) -> retention.Best:
-    match = re.fullmatch(r"(?s)(.*?)(?::(min|max))?(?::([0-9]+))?", text)
+def _parse_best(text: str) -> retention.Best:
+    """Parses METRIC[:min|:max][:COUNT]. Any text fits, since a metric's name may itself have colons."""
+    match = re.fullmatch(r"(?s)(?P<metric>.*?)(?::(?P<mode>min|max))?(?::(?P<count>[0-9]+))?", text)
     assert match
-    return retention.Best(match[1], "max" if match[2] == "max" else "min", int(match[3] or 1))
+    return retention.Best(match["metric"], "max" if match["mode"] == "max" else "min", int(match["count"] or 1))
 
 
 def prune(run: Folder, policies: Sequence[retention.Policy], dry_run: bool) -> PrunePlan:
-    found = commits.scan(run)
-    if not (found.commits or found.unreadable or found.rootless or run.stat(LOCK)):
-        if commits.is_checkpoint(run):
-            raise ValueError(f"{run} is one checkpoint, not a run. Name the folder that holds it.")
-        if not listing.is_folder(run) or run.entries():
-            raise CheckpointNotFoundError(f"There is no run of relight's at {run}. Check the path.")
+    """Plans a prune and, unless it is a dry run, carries it out under the run's lock."""
+    scan = commits.scan(run)
+    _check_is_run(run, scan)
     if dry_run:
         if run.stat(LOCK):
             terminal.complain("warning", f"{run} has a lock file. If its writer is alive, prune will refuse.")
-        return _plan(run, found, policies)
+        return _plan(run, scan, policies)
     with run.lock() as lock:
-        found = commits.scan(run)
-        plan = _plan(run, found, policies)
+        scan = commits.scan(run)  # A writer may have changed the run before the lock was taken.
+        plan = _plan(run, scan, policies)
         with terminal.counting("Deleting", len(plan.removed)) as move_to:
-            commits.sweep(found)
+            commits.sweep(scan)
             for done, commit in enumerate(plan.removed, 1):
                 lock.check()
                 commits.remove(commit)
@@ -63,25 +64,55 @@ def prune(run: Folder, policies: Sequence[retention.Policy], dry_run: bool) -> P
     return plan
 
 
-def _plan(run: Folder, found: Scan, policies: Sequence[retention.Policy]) -> PrunePlan:
-    metrics = {name for commit in found.current for name in commit.metrics}
-    for policy in policies:  # a slip of the finger would otherwise delete the very checkpoint that was meant to stay
-        if isinstance(policy, retention.Best) and found.current and policy.metric not in metrics:
+def _check_is_run(run: Folder, scan: Scan) -> None:
+    """Raises unless the folder shows some sign of being a run, or is empty."""
+    if scan.commits or scan.unreadable or scan.rootless or run.stat(LOCK):
+        return
+    if commits.is_checkpoint(run):
+        raise ValueError(f"{run} is one checkpoint, not a run. Name the folder that holds it.")
+    if not listing.is_folder(run) or run.entries():
+        raise CheckpointNotFoundError(f"There is no run of relight's at {run}. Check the path.")
+
+
+def _plan(run: Folder, scan: Scan, policies: Sequence[retention.Policy]) -> PrunePlan:
+    _check_metrics(run, scan, policies)
+    listed = listing.of_run(run, scan)
+    # Policies see only sound checkpoints, so that one that lacks files is never kept in place of one that is whole.
+    sound = [item.found for item in listed if isinstance(item.found, Commit) and not item.problem]
+    removed = retention.unwanted(scan._replace(commits=sound), policies)
+    removed_paths = {commit.folder.location for commit in removed}
+    kept = [item.path for item in listed if item.path not in removed_paths]
+    return PrunePlan(removed, kept, _debris_sizes(scan))
+
+
+def _check_metrics(run: Folder, scan: Scan, policies: Sequence[retention.Policy]) -> None:
+    """Refuses a metric that no checkpoint has. A typo would otherwise delete the checkpoint that was meant to stay."""
+    if not scan.current:
+        return
+    metrics = {name for commit in scan.current for name in commit.metrics}
+    for policy in policies:
+        if isinstance(policy, retention.Best) and policy.metric not in metrics:
             known = ", ".join(sorted(metrics)) or "none"
             raise ValueError(f"No checkpoint of {run} has the metric {policy.metric!r}; they have {known}.")
-    # One that lacks files must not count as kept, in place of one that is whole.
-    listed = listing.of_run(run, found)
-    sound = [item.found for item in listed if isinstance(item.found, Commit) and not item.problem]
-    removed = retention.unwanted(found._replace(commits=sound), policies)
-    gone = {commit.folder.location for commit in removed}
-    places = [(folder, ()) for folder in found.rootless] + [(c.folder, (c.root.attempt,)) for c in found.commits]
-    debris = {
-        folder.path_of(name): entry.size
-        for folder, attempts in places
-        for name in commits.debris(folder, attempts)
-        if (entry := folder.stat(name))
-    }
-    return PrunePlan(removed, [item.path for item in listed if item.path not in gone], debris)
+
+
+def _debris_sizes(scan: Scan) -> dict[str, int]:
+    """Returns the size of each of our files that belongs to no commit, by its path."""
+    sizes: dict[str, int] = {}
+    for folder in scan.rootless:
+        sizes |= _debris_in(folder, ())
+    for commit in scan.commits:
+        sizes |= _debris_in(commit.folder, (commit.root.attempt,))
+    return sizes
+
+
+def _debris_in(folder: Folder, committed_attempts: tuple[str, ...]) -> dict[str, int]:
+    sizes = {}
+    for name in commits.debris(folder, committed_attempts):
+        entry = folder.stat(name)
+        if entry:
+            sizes[folder.path_of(name)] = entry.size
+    return sizes
 
 
 def run(path: str, policies: Sequence[retention.Policy], dry_run: bool, as_json: bool) -> Exit:

@@ -1,6 +1,6 @@
-"""`relight verify`."""
+"""`relight verify`: reads every byte of some checkpoints, and prints what is damaged."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from relight._api.checkpoint import source_of
 from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError
@@ -11,9 +11,11 @@ from relight._source.source import Damage
 
 
 class Verified(NamedTuple):
+    """What reading one checkpoint has shown. `--json` prints the fields under these names."""
+
     path: str
     format: str | None
-    checksums: bool | None  # None if it couldn't be opened
+    checksums: bool | None  # whether all its data has checksums; None if it couldn't be opened
     damage: list[Damage]
 
 
@@ -32,25 +34,33 @@ def verify(item: Listed) -> Verified:
 
 
 def run(path: str, as_json: bool) -> Exit:
-    listed, results = checkpoints_at(path), []
-    with terminal.reading("Verifying", sum(item.size or 0 for item in listed)):
-        for item in listed:
-            try:
-                results.append(verify(item))
-            except CheckpointNotFoundError as error:  # the run is being written, and has moved on
-                terminal.complain("warning", str(error))
+    results = _verify_all(checkpoints_at(path))
     if not results:
         raise CheckpointNotFoundError(f"There is no checkpoint at {path}. Check the path.")
-    damaged = sum(bool(result.damage) for result in results)
+    damaged = [result for result in results if result.damage]
     if as_json:
-        checkpoints = [r._asdict() | {"ok": not r.damage, "damage": [d._asdict() for d in r.damage]} for r in results]
-        terminal.print_json({"ok": not damaged, "checkpoints": checkpoints})
+        terminal.print_json({"ok": not damaged, "checkpoints": [_as_json(result) for result in results]})
     else:
         for result in results:
             _show(result)
         if len(results) > 1:
-            terminal.say(f"{damaged or 'None'} of {units.counted(len(results), 'checkpoint')} damaged.", "bold")
+            terminal.say(f"{len(damaged) or 'None'} of {units.counted(len(results), 'checkpoint')} damaged.", "bold")
     return Exit.FOUND if damaged else Exit.FINE
+
+
+def _verify_all(listed: list[Listed]) -> list[Verified]:
+    results = []
+    with terminal.reading("Verifying", sum(item.size or 0 for item in listed)):
+        for item in listed:
+            try:
+                results.append(verify(item))
+            except CheckpointNotFoundError as error:  # The run is still training, and has pruned this one.
+                terminal.complain("warning", str(error))
+    return results
+
+
+def _as_json(result: Verified) -> dict[str, Any]:
+    return result._asdict() | {"ok": not result.damage, "damage": [damage._asdict() for damage in result.damage]}
 
 
 def _show(result: Verified) -> None:
@@ -66,6 +76,9 @@ def _show(result: Verified) -> None:
             bullet="  ",
         )
     for damage in result.damage:
-        terminal.say(damage.problem if damage.file in damage.problem else f"{damage.file}: {damage.problem}", "", "  ")
+        problem = damage.problem
+        if damage.file not in problem:
+            problem = f"{damage.file}: {problem}"
+        terminal.say(problem, bullet="  ")
         for tensor in damage.tensors:
             terminal.say(tensor, bullet="    ")

@@ -1,7 +1,8 @@
-"""Where two runs part."""
+"""Finds the steps and the paths at which two runs of a script first differ."""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 from relight._check.protocol import Sighting
 from relight._cli.check.trace import Trace
@@ -12,7 +13,7 @@ GENERATORS = "global generators"
 
 @dataclasses.dataclass
 class Divergence:
-    """The first step at which one component differs."""
+    """The first step at which one component differs, and where. `--json` prints the fields under these names."""
 
     component: str
     step: int
@@ -20,44 +21,58 @@ class Divergence:
     paths: list[str]
 
 
+class _SameStep(NamedTuple):
+    """What two runs reported for one `Checkpointer` at one step."""
+
+    rank: int
+    a: Sighting
+    b: Sighting
+
+
 def differing_paths(a: Sighting, b: Sighting, ignore: Sequence[str]) -> list[str]:
-    if (a.paths, a.digests) == (b.paths, b.digests):
+    """Returns the paths whose values differ or that only one side has, except those that fit a pattern in `ignore`."""
+    if a.paths == b.paths and a.digests == b.digests:
         return []
-    left, right = a.values(), b.values()
-    return [
-        path
-        for path in left | right
-        if left.get(path) != right.get(path) and not any(matches(pattern, path) for pattern in ignore)
-    ]
+    left = a.values()
+    right = b.values()
+    differing = [path for path in left | right if left.get(path) != right.get(path)]
+    return [path for path in differing if not any(matches(pattern, path) for pattern in ignore)]
 
 
 def differing_generators(a: Sighting, b: Sighting) -> list[str]:
-    return [name for name, digest in a.generators.items() if b.generators.get(name, digest) != digest]
+    """Returns the names of the global generators that both sides have, but in different states."""
+    return [name for name, digest in a.generators.items() if name in b.generators and b.generators[name] != digest]
 
 
-def pairs(a: Trace, b: Trace) -> Iterator[tuple[int, Sighting, Sighting]]:
-    """The sightings that both runs have, each with its rank."""
-    for owner in sorted(a.tracks.keys() & b.tracks.keys()):
-        theirs = b.tracks[owner].steps
-        yield from ((owner.rank, ours, theirs[step]) for step, ours in a.tracks[owner].steps.items() if step in theirs)
+def unseeded_generators(a: Trace, b: Trace) -> set[str]:
+    """Returns the global generators that differ between two fresh runs, which matters only if the state shows it."""
+    return {name for both in _common_steps(a, b) for name in differing_generators(both.a, both.b)}
 
 
-def unseeded(a: Trace, b: Trace) -> set[str]:
-    """The global generators that differ between two fresh starts. That matters only if the state shows it."""
-    return {name for _, ours, theirs in pairs(a, b) for name in differing_generators(ours, theirs)}
+def find_divergences(a: Trace, b: Trace, ignore: Sequence[str], unseeded: Collection[str]) -> list[Divergence]:
+    """Returns a divergence for each component that differs between two runs, with the earliest first.
 
-
-def partings(a: Trace, b: Trace, ignore: Sequence[str], unseeded: Collection[str]) -> list[Divergence]:
-    """Earliest first."""
+    The global generators count as one more component, apart from the `unseeded` ones, which are bound to differ.
+    """
     found: dict[str, Divergence] = {}
-    for rank, ours, theirs in sorted(pairs(a, b), key=lambda pair: pair[1].step):
-        generators = [f"{GENERATORS}/{name}" for name in differing_generators(ours, theirs) if name not in unseeded]
+    for both in sorted(_common_steps(a, b), key=lambda both: both.a.step):
+        step = both.a.step
+        generators = [f"{GENERATORS}/{name}" for name in differing_generators(both.a, both.b) if name not in unseeded]
         by_component: dict[str, list[str]] = {}
-        for path in differing_paths(ours, theirs, ignore) + generators:
-            by_component.setdefault(path.partition("/")[0], []).append(path)
+        for path in differing_paths(both.a, both.b, ignore) + generators:
+            component, _, _ = path.partition("/")
+            by_component.setdefault(component, []).append(path)
         for component, paths in by_component.items():
-            parting = found.setdefault(component, Divergence(component, ours.step, [], []))
-            if parting.step == ours.step:
-                parting.ranks = sorted({*parting.ranks, rank})
-                parting.paths = list(dict.fromkeys(parting.paths + paths))
+            divergence = found.setdefault(component, Divergence(component, step, ranks=[], paths=[]))
+            if divergence.step == step:
+                divergence.ranks = sorted({*divergence.ranks, both.rank})
+                divergence.paths = list(dict.fromkeys(divergence.paths + paths))
     return list(found.values())
+
+
+def _common_steps(a: Trace, b: Trace) -> Iterator[_SameStep]:
+    for owner in sorted(a.tracks.keys() & b.tracks.keys()):
+        steps_of_b = b.tracks[owner].steps
+        for step, sighting in a.tracks[owner].steps.items():
+            if step in steps_of_b:
+                yield _SameStep(owner.rank, sighting, steps_of_b[step])
