@@ -1,4 +1,9 @@
-"""Writers for other tools' formats. Each plans its files from a `Conversion`, and reads no tensor."""
+"""Writers for other tools' formats.
+
+A writer takes components from a `Conversion` and returns its files as lists of segments, without reading any tensor.
+`publisher.publish` then streams the tensors from the source into those files. A new format needs a module with a
+`write` function, and a line in `WRITERS`.
+"""
 
 from collections.abc import Callable
 

@@ -3,11 +3,12 @@
 import argparse
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 import numpy as np
 
 from relight._base.errors import UnsupportedFormatError
+from relight._base.text import shorten
 from relight._base.tree import Node, PerRank, children, walk
 from relight._foreign.component_names import is_optimizer_state, is_state_dict, numbered, with_keys
 from relight._foreign.export.pickler import beyond_weights_only
@@ -18,9 +19,12 @@ from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapters.flat_optimizer import unflattened
 
-STEP, EPOCH = "the number of finished updates", "the 0-based epoch in which to resume"
-_SHOWN = 8
-# What a tool keeps beside its state. Other formats get their meaning, as the step, the epoch and the config.
+# What to pass for `step=` and `epoch=`, as a message explains it.
+STEP = "the number of finished updates"
+EPOCH = "the 0-based epoch in which to resume"
+
+# The components in which each tool keeps its counters and settings. They aren't copied to another tool's format,
+# which gets what they mean instead: the step, the epoch and the config.
 _BOOKKEEPING = {
     "lightning": {lightning.VERSION_KEY, "epoch", "global_step", "hyper_parameters", "hparams_name"},
     "timm": {"version", "epoch", "step_count_global", "args", "hparams", "metric", "metrics"},
@@ -30,7 +34,7 @@ _BOOKKEEPING = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConversionOptions:
-    """See `convert`."""
+    """The arguments of `relight.convert` that writers need, and two facts about the destination."""
 
     component: str | None = None
     rename: Mapping[str, str] | None = None
@@ -42,96 +46,93 @@ class ConversionOptions:
     arch: str | None = None
     criterion_name: str | None = None
     optimizer_name: str | None = None
-    as_folder: bool = False  # the destination is one, or is spelled as one
-    existing: Collection[str] = ()  # the names in it
+    as_folder: bool = False  # whether the destination is a folder, or ends with a slash
+    existing: Collection[str] = ()  # the names of what the destination already holds
+
+
+class Required(NamedTuple):
+    """A value that a format can't do without."""
+
+    value: object  # None if neither the source nor the user has given it
+    meaning: str  # tells the user what to pass for it
 
 
 class Conversion:
-    """A writer takes the components that its format has a place for, and accounts for the rest."""
+    """Hands a source's components to a writer, and keeps track of what the output won't hold.
+
+    A writer takes the components that its format has a place for, and calls `report_left_out` at the end. The
+    tensors in what it takes stay unread.
+
+    Attributes:
+        source: The checkpoint that is being converted.
+        to: The name of the format to write.
+        options: What the user asked for.
+        origin: The format in which the state was first written, and the keys that it had there.
+        is_returning: Whether the state is going back to the format that it first came from.
+        step: The step to record, or None if it isn't known.
+        epoch: The epoch to record, or None if it isn't known.
+        parts: The components that haven't been taken yet, under their new names.
+        notes: What to tell the user about whatever was changed or left out.
+    """
 
     def __init__(self, source: Source, to: str, options: ConversionOptions) -> None:
-        self.source, self.to, self.options = source, to, options
+        self.source = source
+        self.to = to
+        self.options = options
         self.origin = _after_renaming(source.origin() or Origin("relight"), options.rename or {})
-        self.is_returning = self.origin.format == to  # to the tool that wrote it
+        self.is_returning = self.origin.format == to
         self.notes = list(source.notes)
-        self.step, self.epoch = self._count("step"), self._count("epoch")
-        self.parts = self._chosen()
+        self.step = self._counter("step")
+        self.epoch = self._counter("epoch")
+        self.parts = self._chosen_components()
         if self.is_returning or {to, self.origin.format} == {"torch", "dcp"}:
-            self._respell()
+            self._restore_spellings()
         if options.prefix:
             self._add_prefix(options.prefix)
 
     def note(self, text: str, names: Iterable[str]) -> None:
-        """Reports `text` about `names`, if there are any."""
-        if listed := list(dict.fromkeys(names)):
-            more = f" and {len(listed) - _SHOWN} more" if len(listed) > _SHOWN else ""
-            self.notes.append(f"{text}: {', '.join(listed[:_SHOWN])}{more}.")
+        """Adds a note of `text` followed by `names`, unless there are no names."""
+        distinct = dict.fromkeys(names)
+        if distinct:
+            self.notes.append(f"{text}: {shorten(distinct)}.")
 
-    def lacks(self, **options: str) -> NoReturn:
-        """Each keyword is an option, and its value says what to pass for it."""
-        wanted = " and ".join(f"{name}= ({meaning})" for name, meaning in options.items())
-        raise UnsupportedFormatError(
-            f"The {self.to} format needs what {self.source.path} doesn't record, so nothing was written. Pass {wanted}."
-        )
-
-    def require(self, **known: tuple[Any, str]) -> None:
-        if absent := {name: meaning for name, (value, meaning) in known.items() if value is None}:
-            self.lacks(**absent)
+    def require(self, **required: Required) -> None:
+        """Refuses the conversion if any value is None. Each keyword names the option that would supply its value."""
+        absent = {option: meaning for option, (value, meaning) in required.items() if value is None}
+        if absent:
+            self._ask_for(**absent)
 
     def take(self, name: str) -> Any:
-        """A component as plain data, or None. It is then accounted for."""
+        """Removes a component and returns it as plain data, noting what that loses. It is None if it is absent."""
         tree = self.parts.pop(name, None)
         for text, paths in losses(tree, name).items():
             self.note(text, paths)
         return lower(tree, self.source)
 
     def take_series(self, role: str) -> list[Any]:
-        """`optimizer`, `optimizer_1` and so on."""
-        self.cast(role)
+        """Takes the numbered components of one role, such as `optimizer`, `optimizer_1` and so on."""
+        self.assign_role(role)
         series: list[Any] = []
         while numbered(role, len(series)) in self.parts:
             series.append(self.take(numbered(role, len(series))))
         return series
 
-    def take_model(self) -> Any:
-        self.cast("model")
-        if not isinstance(model := self.take("model"), dict):
-            self.lacks(rename=f'as {{"model": NAME}}, to say which of {list(self.source.components)} is the model')
+    def take_model(self) -> dict[Any, Any]:
+        """Takes the model's state dict, and refuses the conversion if it can't tell which component that is."""
+        self.assign_role("model")
+        model = self.take("model")
+        if not isinstance(model, dict):
+            names = list(self.source.components)
+            self._ask_for(rename=f'as {{"model": NAME}}, to say which of {names} is the model')
         return model
 
-    def cast(self, role: str) -> None:
-        """Gives the name `role` to the only component that can play it."""
-        if role in self.parts:
-            return
-        candidates = [name for name, tree in self.parts.items() if _can_play(role, name, tree)]
-        if len(candidates) > 1:
-            example = {numbered(role, index): name for index, name in enumerate(candidates)}
-            self.lacks(rename=f"to say which {role} is which, such as {example}")
-        self.parts = {role if name in candidates else name: tree for name, tree in self.parts.items()}
-
-    def drop_restated(self, *names: str) -> None:
-        """Forgets components that only say what the writer has stored in its own way."""
-        for name in names:
-            if isinstance(self.parts.get(name), int | str):
-                del self.parts[name]
-
-    def settings(self) -> dict[str, Any] | None:
-        """The config as a dict that passes `weights_only`."""
-
-        def simple(value: Any) -> Any:
-            if isinstance(value, dict | argparse.Namespace):
-                return {simple(key): simple(child) for key, child in children(value)}
-            if type(value) in (list, tuple):
-                return type(value)(map(simple, value))
-            if isinstance(value, np.generic | np.ndarray):
-                return simple(value.tolist())
-            return str(value) if beyond_weights_only(value, "") else value
-
-        config = simple(lower(self.source.config, self.source))
-        return config if isinstance(config, dict) and all(type(key) is str for key in config) else None
-
     def take_rest(self, reserved: Collection[str], allowed: tuple[type, ...] = (object,)) -> dict[str, Any]:
-        """What a tool's file has room for under other keys. `allowed` is what its loader adds to `weights_only`."""
+        """Takes all remaining components, and returns those that a tool's file can carry beside the tool's own keys.
+
+        Args:
+            reserved: The keys that mean something to the tool.
+            allowed: The types that the tool's loader accepts beyond those of `weights_only=True`.
+        """
         rest = {name: self.take(name) for name in list(self.parts)}
         if self.is_returning:
             return rest
@@ -141,10 +142,41 @@ class Conversion:
         self.note(f"Kept in the file, but {self.to} doesn't resume from them", rest)
         return rest
 
-    def leave(self, *held: str, advice: str = "") -> None:
-        """Reports the components that nobody took, and the facts that aren't among those `held`."""
+    def assign_role(self, role: str) -> None:
+        """Renames the only component that looks like a model, an optimizer, a scheduler or a scaler to `role`.
+
+        It does nothing if a component has that name or none looks the part, and refuses the conversion if several do.
+        """
+        if role in self.parts:
+            return
+        candidates = [name for name, tree in self.parts.items() if _fits_role(role, name, tree)]
+        if len(candidates) > 1:
+            example = {numbered(role, index): name for index, name in enumerate(candidates)}
+            self._ask_for(rename=f"to say which {role} is which, such as {example}")
+        self.parts = {role if name in candidates else name: tree for name, tree in self.parts.items()}
+
+    def drop_restated(self, *names: str) -> None:
+        """Forgets components, such as a bare `epoch`, that only say what the writer has stored in its own way."""
+        for name in names:
+            if isinstance(self.parts.get(name), int | str):
+                del self.parts[name]
+
+    def settings(self) -> dict[str, Any] | None:
+        """Returns the config in a form that loads with `weights_only=True`, or None if it is no dict of names."""
+        config = _simplified(lower(self.source.config, self.source))
+        if isinstance(config, dict) and all(type(key) is str for key in config):
+            return config
+        return None
+
+    def report_left_out(self, held: Collection[str] = (), advice: str = "") -> None:
+        """Notes the components that weren't taken, and what else the source records that the output won't.
+
+        Args:
+            held: What the output does record, out of "step", "epoch", "metrics", "config", "history" and "generators".
+            advice: Goes into the note about the components.
+        """
         source = self.source
-        facts = {
+        is_in_source = {
             "step": self.step is not None,
             "epoch": self.epoch is not None,
             "metrics": bool(source.metrics),
@@ -155,62 +187,112 @@ class Conversion:
         }
         self.note(f"Left out, since {self.to} has no place for them{advice}", self.parts)
         if self.options.component is None:
-            lost = (fact for fact, exists in facts.items() if exists and fact not in held and fact not in self.parts)
+            accounted_for = {*held, *self.parts}
+            lost = [name for name, exists in is_in_source.items() if exists and name not in accounted_for]
             self.note(f"The {self.to} format doesn't record the run's", lost)
 
     def check_weights_only(self, tree: Any, path: str = "", allowed: tuple[type, ...] = ()) -> None:
+        """Notes the values in `tree` that `torch.load(weights_only=True)` refuses, apart from the `allowed` types."""
         self.note("It loads only with weights_only=False, because of", beyond_weights_only(tree, path, allowed))
 
-    def _count(self, name: str) -> int | None:
-        source = self.source
-        in_state = source.tree(name) if name in source.components and self.origin.format not in _BOOKKEEPING else None
-        counts = (getattr(self.options, name), getattr(source, name), in_state)
-        return next((count for count in counts if type(count) is int and count >= 0), None)
+    def _ask_for(self, **options: str) -> NoReturn:
+        """Refuses the conversion. Each keyword is an option that is needed, and its value says what to pass for it."""
+        wanted = " and ".join(f"{name}= ({meaning})" for name, meaning in options.items())
+        raise UnsupportedFormatError(
+            f"The {self.to} format needs what {self.source.path} doesn't record, so nothing was written. Pass {wanted}."
+        )
 
-    def _chosen(self) -> dict[str, Any]:
-        source, component, rename = self.source, self.options.component, self.options.rename or {}
+    def _counter(self, name: Literal["step", "epoch"]) -> int | None:
+        """Finds the step or the epoch in the options, or else in the source's labels, or else among its components."""
+        candidates = [getattr(self.options, name), getattr(self.source, name)]
+        # A tool's own component of that name may count differently, as timm's epoch does.
+        if name in self.source.components and self.origin.format not in _BOOKKEEPING:
+            candidates.append(self.source.tree(name))
+        for count in candidates:
+            if type(count) is int and count >= 0:
+                return count
+        return None
+
+    def _chosen_components(self) -> dict[str, Any]:
+        """Returns the trees of the components to convert, under their new names."""
+        source = self.source
+        component = self.options.component
+        rename = self.options.rename or {}
         for name in (*rename.values(), component):
             if name is not None and name not in source.components:
                 raise ValueError(f"{source.path} has no component {name!r}; it has {', '.join(source.components)}")
-        names = {stored: name for name, stored in rename.items()}
-        if clashes := [name for name in rename if name in source.components and name not in names]:
-            raise ValueError(f"{source.path} has a component {clashes[0]!r} already; rename that one too")
-        skipped = () if self.is_returning or self.to == "relight" else _BOOKKEEPING.get(self.origin.format, ())
-        chosen = [component] if component else [name for name in source.components if name not in skipped]
-        return {names.get(name, name): source.tree(name) for name in chosen}
+        new_names = {stored: name for name, stored in rename.items()}
+        for name in rename:
+            if name in source.components and name not in new_names:
+                raise ValueError(f"{source.path} has a component {name!r} already; rename that one too")
 
-    def _respell(self) -> None:
-        """The script that saved a wrapped model loads one."""
+        if component:
+            chosen = [component]
+        elif self.is_returning or self.to == "relight":
+            chosen = list(source.components)
+        else:
+            bookkeeping = _BOOKKEEPING.get(self.origin.format, ())
+            chosen = [name for name in source.components if name not in bookkeeping]
+        return {new_names.get(name, name): source.tree(name) for name in chosen}
+
+    def _restore_spellings(self) -> None:
+        """Gives keys back their wrappers' names, such as "module.": a script that saved a wrapped model loads one."""
         for name, keys in self.origin.spellings.items():
-            if isinstance(tree := self.parts.get(name), dict) and len(tree) == len(keys):
+            tree = self.parts.get(name)
+            if isinstance(tree, dict) and len(tree) == len(keys):
                 self.parts[name] = with_keys(tree, keys)
 
     def _add_prefix(self, prefix: str) -> None:
-        self.cast("model")
+        self.assign_role("model")
         model = self.parts.get("model")
         state = model.state if isinstance(model, Node) else model
         if not isinstance(state, dict):
             raise ValueError(f"{self.source.path} has no component 'model' to put prefix= on. Pass rename= as well")
         state = with_keys(state, [f"{prefix}{key}" for key in state])
-        if versions := getattr(state, "_metadata", None):
+        # A state dict keeps each module's version under the module's path, which is "" for the model itself.
+        versions = getattr(state, "_metadata", None)
+        if versions:
             state._metadata = {f"{prefix}{path}".removesuffix("."): entry for path, entry in versions.items()}
-        self.parts["model"] = dataclasses.replace(model, state=state) if isinstance(model, Node) else state
+        if isinstance(model, Node):
+            self.parts["model"] = dataclasses.replace(model, state=state)
+        else:
+            self.parts["model"] = state
 
 
 def _after_renaming(origin: Origin, rename: Mapping[str, str]) -> Origin:
-    """A component that takes another's name mustn't be given the keys that the other had."""
+    """Drops the spellings of each name that now means another component, which mustn't get the old one's keys."""
     kept = {name: keys for name, keys in origin.spellings.items() if rename.get(name, name) == name}
     return Origin(origin.format, origin.keys, kept, origin.is_sequence)
 
 
-def _can_play(role: str, name: str, tree: Any) -> bool:
-    tree = tree.first if isinstance(tree, PerRank) else tree
+def _simplified(value: Any) -> Any:
+    """Turns namespaces into dicts, NumPy's values into Python's, and all else that `weights_only` refuses into text."""
+    if isinstance(value, dict | argparse.Namespace):
+        return {_simplified(key): _simplified(child) for key, child in children(value)}
+    if type(value) in (list, tuple):
+        return type(value)(map(_simplified, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return _simplified(value.tolist())
+    if beyond_weights_only(value, ""):
+        return str(value)
+    return value
+
+
+def _fits_role(role: str, name: str, tree: Any) -> bool:
+    """Whether a component could be the run's "model", "optimizer", "scheduler", "scaler" or "loader"."""
+    if isinstance(tree, PerRank):
+        tree = tree.first
+    if role == "scaler":
+        return isinstance(tree, Node) and tree.name.endswith("GradScaler")
+    if name.startswith("custom_"):  # It is one of Accelerate's registered objects, and stays one.
+        return False
     if role == "model":
-        is_module = tree.kind == "module" if isinstance(tree, Node) else is_state_dict(unflattened(tree))
-        has_weights = is_module and any(isinstance(value, StoredTensor) for _, value in walk(tree))
-        return has_weights and name not in ("ema", "criterion") and not name.startswith("custom_")
-    if not isinstance(tree, Node):
-        return role == "optimizer" and is_optimizer_state(unflattened(tree)) and not name.startswith("custom_")
-    return (
-        tree.name.endswith("GradScaler") if role == "scaler" else tree.kind == role and not name.startswith("custom_")
-    )
+        return name not in ("ema", "criterion") and _is_module_with_weights(tree)
+    if isinstance(tree, Node):
+        return tree.kind == role
+    return role == "optimizer" and is_optimizer_state(unflattened(tree))
+
+
+def _is_module_with_weights(tree: Any) -> bool:
+    is_module = tree.kind == "module" if isinstance(tree, Node) else is_state_dict(unflattened(tree))
+    return is_module and any(isinstance(value, StoredTensor) for _, value in walk(tree))

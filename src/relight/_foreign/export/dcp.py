@@ -1,4 +1,4 @@
-"""`torch.distributed.checkpoint`: one data file with a chunk for each tensor, and the index."""
+"""Writes a `torch.distributed.checkpoint` folder: one data file with a chunk for each tensor, and the index."""
 
 import functools
 from collections.abc import Iterator
@@ -20,66 +20,91 @@ from relight._source.stored_tensors import StoredTensor
 
 _DATA = "__0_0.distcp"
 _RECORDS = "torch.distributed.checkpoint.metadata"
-_STRIDED, _CONTIGUOUS = layout_named("strided"), Call(f"{_RECORDS}._MEM_FORMAT_ENCODING", (0,))
+_STRIDED = layout_named("strided")
+_CONTIGUOUS = Call(f"{_RECORDS}._MEM_FORMAT_ENCODING", (0,))
+_FILE_NAMES = r"\.metadata|__\d+_\d+\.distcp"
 
 Path = tuple[str | int, ...]
 
 
-def write(job: Conversion) -> Output:
-    tree = tree_of(job, "names")
+def write(conversion: Conversion) -> Output:
+    tree = tree_of(conversion, "names")
+    if not isinstance(tree, dict):
+        tree = {"extra": tree}
     data: list[Segment] = []
-    entries, places, paths, position = {}, {}, {}, 0
+    position = 0
+    paths: dict[str, Path] = {}
+    entries: dict[str, NewInstance] = {}
+    places: dict[NewInstance, NewInstance] = {}
     stringified: list[str] = []
-    for path, value in _flattened(tree if isinstance(tree, dict) else {"extra": tree}, (), stringified):
+    for path, value in _flattened(tree, (), stringified):
         key = ".".join(map(str, path))
         if key in paths:
-            raise UnsupportedFormatError(f"Two values of {job.source.path} would both be {key} in DCP. Rename one.")
+            raise UnsupportedFormatError(
+                f"Two values of {conversion.source.path} would both be {key} in DCP. Rename one."
+            )
         paths[key] = path
         entries[key], index = _describe(key, value)
-        archive = torch_file(value)
+        archive = torch_file(value)  # DCP stores each value as a `torch.save` file of its own.
         size = total_size(archive)
         place = {"relative_path": _DATA, "offset": position, "length": size}
         places[index] = NewInstance("torch.distributed.checkpoint.filesystem._StorageInfo", place)
-        data += [*archive, bytes(-size % TENSOR_ALIGNMENT)]
-        position += size + -size % TENSOR_ALIGNMENT
-    job.note("DCP's keys are strings, so they became strings in", stringified)
+        padding = -size % TENSOR_ALIGNMENT
+        data += [*archive, bytes(padding)]
+        position += size + padding
+    conversion.note("DCP's keys are strings, so they became strings in", stringified)
     # With no `storage_meta`, the oldest releases read it too.
     metadata = _record("Metadata", state_dict_metadata=entries, planner_data=paths, storage_data=places)
-    return Files({_DATA: data, METADATA: [dumps(metadata)[0]]}, r"\.metadata|__\d+_\d+\.distcp")
+    return Files({_DATA: data, METADATA: [dumps(metadata).data]}, _FILE_NAMES)
 
 
 def _flattened(value: Any, path: Path, stringified: list[str]) -> Iterator[tuple[Path, Any]]:
-    """As DCP does it, since a load asks for these very keys. An empty dict, which DCP would drop, stays a value."""
-    if isinstance(value, dict) and (value or not path):
+    """Yields a tree's values with their paths, flattened as DCP does it, since a load asks for these very keys.
+
+    An empty dict, which DCP would drop, stays a value. The paths of dicts whose keys lose their type are added to
+    `stringified`.
+    """
+    is_top_level = not path
+    if isinstance(value, dict) and (value or is_top_level):
         # An optimizer's positions and a scheduler's milestones are numbers again when relight reads them.
-        if any(type(key) is not str for key in value) and path[-1:] not in (("state",), ("milestones",)):
+        keys_come_back = not is_top_level and path[-1] in ("state", "milestones")
+        if not keys_come_back and any(type(key) is not str for key in value):
             stringified.append("/".join(map(str, path)) or "the top level")
         for key, child in value.items():
             yield from _flattened(child, (*path, str(key)), stringified)
-    elif isinstance(value, list) and _is_entered(value):
+    elif isinstance(value, list) and _is_flattened(value):
         for position, child in enumerate(value):
             yield from _flattened(child, (*path, position), stringified)
+    elif isinstance(value, Node) and value.kind == "parameter":
+        yield path, value.state
     else:
-        yield path, value.state if isinstance(value, Node) and value.kind == "parameter" else value
+        yield path, value
 
 
-def _is_entered(items: list[Any]) -> bool:
-    return any(
-        isinstance(item, dict | StoredTensor | Node) or (isinstance(item, list) and _is_entered(item)) for item in items
-    )
+def _is_flattened(items: list[Any]) -> bool:
+    """Whether DCP gives each item of a list a key of its own, as it does if a dict or a tensor is somewhere in it."""
+    for item in items:
+        if isinstance(item, dict | StoredTensor | Node):
+            return True
+        if isinstance(item, list) and _is_flattened(item):
+            return True
+    return False
 
 
 def _describe(key: str, value: Any) -> tuple[NewInstance, NewInstance]:
-    """What the value is, and the index under which its place is found."""
+    """Returns DCP's record of what a value is, and the index under which DCP looks up its place in the data file."""
     if not isinstance(value, StoredTensor):
         return _record("BytesStorageMetadata"), _record("MetadataIndex", fqn=key, index=None)
     entry, corner = _one_chunk(value.dtype, tuple(value.shape))
     return entry, _record("MetadataIndex", fqn=key, index=0, offset=corner)
 
 
-@functools.lru_cache(256)  # what tensors share is pickled once
+@functools.lru_cache(256)  # Tensors of one dtype and shape share a record, which is then pickled only once.
 def _one_chunk(dtype: torch.dtype, shape: Shape) -> tuple[NewInstance, torch.Size]:
-    size, corner = torch.Size(shape), torch.Size([0] * len(shape))
+    """Returns DCP's record of a tensor that is stored whole, and the offset of its one chunk."""
+    size = torch.Size(shape)
+    corner = torch.Size([0] * len(shape))
+    # The state of `TensorProperties` is its dtype, layout, requires_grad, memory format and pin_memory.
     properties = NewInstance(f"{_RECORDS}.TensorProperties", (dtype, _STRIDED, False, _CONTIGUOUS, False))
     chunk = _record("ChunkStorageMetadata", offsets=corner, sizes=size)
     return _record("TensorStorageMetadata", properties=properties, size=size, chunks=[chunk]), corner

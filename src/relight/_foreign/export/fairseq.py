@@ -1,16 +1,16 @@
-"""The file that `fairseq-train --restore-file` reads."""
+"""Writes the file that `fairseq-train --restore-file` reads."""
 
 from typing import Any
 
 from relight._base.tree import Node
 from relight._foreign.component_names import dig
 from relight._foreign.export.archive import torch_file
-from relight._foreign.export.conversion import EPOCH, STEP, Conversion
+from relight._foreign.export.conversion import EPOCH, STEP, Conversion, Required
 from relight._foreign.export.optimizers import by_position
 from relight._foreign.export.publisher import Output
 from relight._foreign.tools import lightning
 
-# The classes of fairseq's that keep the same state as torch's.
+# For each of torch's optimizers, the class of fairseq's that keeps the same state.
 _OPTIMIZERS = {
     "Adam": "FairseqAdam",
     "AdamW": "FairseqAdam",
@@ -23,63 +23,90 @@ _RESERVED = {
 }  # fmt: skip
 
 
-def write(job: Conversion) -> Output:
-    job.cast("optimizer")
-    job.cast("scheduler")
-    stored: dict[str, Any] = {"args": None, "model": job.take_model(), "optimizer_history": _history(job)}
-    stored |= {"criterion": job.take("criterion") or None, "extra_state": _extra_state(job)}
-    if "optimizer" in job.parts:
-        stored["last_optimizer_state"] = by_position(job.take("optimizer"))
-    if isinstance(job.parts.get("task_state"), dict):
-        stored["task_state"] = job.take("task_state")
-    job.drop_restated("step", "epoch")
-    stored |= job.take_rest(_RESERVED)
-    job.leave("step", "epoch", *("config", "metrics", "history") * job.is_returning)
+def write(conversion: Conversion) -> Output:
+    conversion.assign_role("optimizer")
+    conversion.assign_role("scheduler")
+    stored: dict[str, Any] = {
+        "args": None,
+        "model": conversion.take_model(),
+        "optimizer_history": _optimizer_history(conversion),
+        "criterion": conversion.take("criterion") or None,
+        "extra_state": _extra_state(conversion),
+    }
+    if "optimizer" in conversion.parts:
+        stored["last_optimizer_state"] = by_position(conversion.take("optimizer"))
+    if isinstance(conversion.parts.get("task_state"), dict):
+        stored["task_state"] = conversion.take("task_state")
+    conversion.drop_restated("step", "epoch")
+    stored |= conversion.take_rest(_RESERVED)
+    held = ["step", "epoch"]
+    if conversion.is_returning:
+        held += ["config", "metrics", "history"]
+    conversion.report_left_out(held)
     return torch_file(stored)
 
 
-def _history(job: Conversion) -> list[Any]:
-    has_history = isinstance(dig(job.parts.get("optimizer_history"), -1), dict)
-    *earlier, last = job.take("optimizer_history") if has_history else [{}]
-    criterion = job.options.criterion_name or last.get("criterion_name") or _criterion_name(job)
-    optimizer = job.options.optimizer_name or last.get("optimizer_name") or _optimizer_name(job)
-    if "optimizer" not in job.parts:  # fairseq compares the names only before it loads an optimizer
-        criterion, optimizer = criterion or "", optimizer or ""
-    job.require(
-        step=(job.step, STEP),
-        epoch=(job.epoch, EPOCH),
-        criterion_name=(criterion, 'the class of the run\'s criterion, such as "CrossEntropyCriterion"'),
-        optimizer_name=(optimizer, 'the class of its optimizer, such as "FairseqAdam"'),
+def _optimizer_history(conversion: Conversion) -> list[Any]:
+    """Returns the list from whose last entry fairseq reads the step, the scheduler's state and two class names."""
+    has_history = isinstance(dig(conversion.parts.get("optimizer_history"), -1), dict)
+    history = conversion.take("optimizer_history") if has_history else [{}]
+    *earlier, last = history
+    criterion = conversion.options.criterion_name or last.get("criterion_name") or _criterion_name(conversion)
+    optimizer = conversion.options.optimizer_name or last.get("optimizer_name") or _optimizer_name(conversion)
+    if "optimizer" not in conversion.parts:  # fairseq compares the names only before it loads an optimizer.
+        criterion = criterion or ""
+        optimizer = optimizer or ""
+    conversion.require(
+        step=Required(conversion.step, STEP),
+        epoch=Required(conversion.epoch, EPOCH),
+        criterion_name=Required(criterion, 'the class of the run\'s criterion, such as "CrossEntropyCriterion"'),
+        optimizer_name=Required(optimizer, 'the class of its optimizer, such as "FairseqAdam"'),
     )
-    scheduler = job.take("scheduler")
+    scheduler = conversion.take("scheduler")
     if not has_history:
-        job.note("fairseq goes by its own --lr-scheduler, not by the state of", ["scheduler"] if scheduler else [])
-        scheduler = {"best": None} | (scheduler if isinstance(scheduler, dict) else {})
-    names = {"criterion_name": criterion, "optimizer_name": optimizer}
-    return [*earlier, last | names | {"lr_scheduler_state": scheduler, "num_updates": job.step}]
+        if scheduler:
+            conversion.note("fairseq goes by its own --lr-scheduler, not by the state of", ["scheduler"])
+        if not isinstance(scheduler, dict):
+            scheduler = {}
+        scheduler = {"best": None} | scheduler  # fairseq's schedulers expect this key.
+    current = {
+        "criterion_name": criterion,
+        "optimizer_name": optimizer,
+        "lr_scheduler_state": scheduler,
+        "num_updates": conversion.step,
+    }
+    return [*earlier, last | current]
 
 
-def _criterion_name(job: Conversion) -> str | None:
-    criteria = dig(list(job.source.history), -1, "criteria")
-    names = (
-        [name for name in criteria.values() if str(name).endswith("Criterion")] if isinstance(criteria, dict) else []
-    )
+def _criterion_name(conversion: Conversion) -> str | None:
+    """Finds the criterion's class in the run's history, if its last start records exactly one."""
+    criteria = dig(list(conversion.source.history), -1, "criteria")
+    if not isinstance(criteria, dict):
+        return None
+    names = [name for name in criteria.values() if str(name).endswith("Criterion")]
     return names[0] if len(names) == 1 else None
 
 
-def _optimizer_name(job: Conversion) -> str | None:
-    optimizer = job.parts.get("optimizer")
+def _optimizer_name(conversion: Conversion) -> str | None:
+    """Returns the class of fairseq's that can load the optimizer's state, if one is known."""
+    optimizer = conversion.parts.get("optimizer")
     if not isinstance(optimizer, Node):
         return None
-    return optimizer.name if optimizer.name.startswith("Fairseq") else _OPTIMIZERS.get(optimizer.name)
+    if optimizer.name.startswith("Fairseq"):
+        return optimizer.name
+    return _OPTIMIZERS.get(optimizer.name)
 
 
-def _extra_state(job: Conversion) -> dict[str, Any]:
-    is_fairseqs = isinstance(dig(job.parts.get("extra"), "train_iterator"), dict)
-    extra: dict[str, Any] = job.take("extra") if is_fairseqs or (job.is_returning and "extra" in job.parts) else {}
-    if not is_fairseqs or job.epoch != job.source.epoch:
-        assert job.epoch is not None
-        extra["train_iterator"] = {"version": 2, "epoch": job.epoch + 1, "iterations_in_epoch": 0, "shuffle": True}
-    if "ema" in job.parts:
-        extra["ema"] = job.take("ema")
+def _extra_state(conversion: Conversion) -> dict[str, Any]:
+    """Returns the dict from which fairseq reads its place in the data, and the averaged weights."""
+    has_iterator = isinstance(dig(conversion.parts.get("extra"), "train_iterator"), dict)
+    extra: dict[str, Any] = {}
+    if has_iterator or (conversion.is_returning and "extra" in conversion.parts):
+        extra = conversion.take("extra")
+    if not has_iterator or conversion.epoch != conversion.source.epoch:
+        assert conversion.epoch is not None
+        epoch = conversion.epoch + 1  # fairseq counts epochs from 1.
+        extra["train_iterator"] = {"version": 2, "epoch": epoch, "iterations_in_epoch": 0, "shuffle": True}
+    if "ema" in conversion.parts:
+        extra["ema"] = conversion.take("ema")
     return extra

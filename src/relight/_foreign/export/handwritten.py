@@ -1,6 +1,9 @@
-"""`torch.save`, and the tree that DCP flattens. Both take any keys, so a file's own are put back."""
+"""Writes a `torch.save` file, and builds the tree that the DCP writer flattens.
 
-from typing import Any
+In these two formats the user's script chooses the keys, so a state that came from either gets its own keys back.
+"""
+
+from typing import Any, Literal
 
 from relight._base.tree import empty_like
 from relight._foreign.export import optimizers
@@ -9,78 +12,121 @@ from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.plain_data import lower
 from relight._foreign.export.publisher import Output
 
-_FREE = ("torch", "dcp")
+_HANDWRITTEN = ("torch", "dcp")
 
 
-def write(job: Conversion) -> Output:
-    tree = tree_of(job, "positions")
-    job.check_weights_only(tree)
+def write(conversion: Conversion) -> Output:
+    tree = tree_of(conversion, "positions")
+    conversion.check_weights_only(tree)
     return torch_file(tree)
 
 
-def tree_of(job: Conversion, usual_keys: str) -> Any:
-    """Between these two formats nothing is rekeyed unasked, as with torch's `format_utils`."""
-    is_own = job.origin.format in _FREE and bool(job.origin.keys)
-    parts = {name: job.take(name) for name in list(job.parts)}
-    if keys := job.options.optimizer_keys or (None if is_own else usual_keys):
-        for name, part in parts.items():
-            parts[name] = optimizers.by_position(part) if keys == "positions" else _by_name(job, name, parts)
-    is_counted = job.options.step is not None or job.options.epoch is not None
-    if job.options.component or (job.origin.format == "safetensors" and list(parts) == ["model"] and not is_counted):
-        job.leave()
-        return next(iter(parts.values()))
-    facts = _facts(job, parts, is_own)
-    job.leave(*facts, *(("step", "epoch", "metrics", "config") if is_own else ()))
-    if not is_own or (is_counted and (job.origin.is_sequence or not all(job.origin.keys.values()))):
-        return parts | facts
-    tree = _under_own_keys(parts | facts, job.origin.keys)
-    return list(tree.values()) if job.origin.is_sequence and all(job.origin.keys.values()) else tree
+def tree_of(conversion: Conversion, usual_keys: Literal["names", "positions"]) -> Any:
+    """Takes every component, and returns the one value that the output is to hold.
+
+    `usual_keys` is how the format keys an optimizer's state. A state that has its own keys is rekeyed only if the user
+    asks for it, as with torch's `format_utils`.
+    """
+    origin = conversion.origin
+    options = conversion.options
+    has_own_keys = origin.format in _HANDWRITTEN and bool(origin.keys)
+    components = {name: conversion.take(name) for name in list(conversion.parts)}
+
+    optimizer_keys = options.optimizer_keys
+    if optimizer_keys is None and not has_own_keys:
+        optimizer_keys = usual_keys
+    for name, tree in components.items():
+        if optimizer_keys == "positions":
+            components[name] = optimizers.by_position(tree)
+        elif optimizer_keys == "names":
+            components[name] = _by_name(conversion, name, components)
+
+    is_counter_given = options.step is not None or options.epoch is not None
+    is_bare_weights = origin.format == "safetensors" and list(components) == ["model"] and not is_counter_given
+    if options.component or is_bare_weights:
+        conversion.report_left_out()
+        return next(iter(components.values()))
+
+    if not has_own_keys:
+        labels = _known_labels(conversion, components) | _given_counters(conversion)
+        conversion.report_left_out(labels)
+        return components | labels
+
+    # Whatever labels the original file had are among its components.
+    conversion.report_left_out(["step", "epoch", "metrics", "config"])
+    components |= _given_counters(conversion)
+    is_one_value = not all(origin.keys.values())  # A component with an empty path was the whole file.
+    has_room_for_counters = not (origin.is_sequence or is_one_value)
+    if is_counter_given and not has_room_for_counters:
+        return components
+    tree = _under_own_keys(components, origin.keys)
+    if origin.is_sequence and not is_one_value:
+        return list(tree.values())
+    return tree
 
 
-def _facts(job: Conversion, parts: dict[str, Any], is_own: bool) -> dict[str, Any]:
-    source, options = job.source, job.options
-    given = {name: count for name in ("step", "epoch") if (count := getattr(options, name)) is not None}
-    if is_own:
-        return given
-    metrics, config = dict(source.metrics) or None, lower(source.config, source)
-    known = {"step": job.step, "epoch": job.epoch, "metrics": metrics, "config": config}
-    return {
-        name: fact
-        for name, fact in known.items()
-        if fact is not None and (name not in parts or (type(parts[name]) is int and parts[name] == fact))
-    } | given
+def _given_counters(conversion: Conversion) -> dict[str, int]:
+    counters = {"step": conversion.options.step, "epoch": conversion.options.epoch}
+    return {name: count for name, count in counters.items() if count is not None}
 
 
-def _under_own_keys(parts: dict[str, Any], keys: dict[str, list[str | int]]) -> Any:
-    root: Any = {}
-    for name, part in parts.items():
-        path = keys.get(name, [name])
-        if not path and not isinstance(part, dict):
-            return part
-        if not path:  # a bare state dict, to which other keys may have been added
-            root, others = empty_like(part), root
-            root.update(part | others)
+def _known_labels(conversion: Conversion, components: dict[str, Any]) -> dict[str, Any]:
+    """Returns the step, the epoch, the metrics and the config, except any that would replace a different component."""
+    source = conversion.source
+    known = {
+        "step": conversion.step,
+        "epoch": conversion.epoch,
+        "metrics": dict(source.metrics) or None,
+        "config": lower(source.config, source),
+    }
+    labels = {}
+    for name, label in known.items():
+        if label is None:
             continue
-        parent = root
-        for key in path[:-1]:
-            parent = parent.setdefault(key, {})
-        parent[path[-1]] = part
+        is_same_counter = type(components.get(name)) is int and components[name] == label
+        if name not in components or is_same_counter:
+            labels[name] = label
+    return labels
+
+
+def _under_own_keys(components: dict[str, Any], keys: dict[str, list[str | int]]) -> Any:
+    """Puts each component at the path of keys that it had in the original file."""
+    root: Any = {}
+    for name, tree in components.items():
+        path = keys.get(name, [name])
+        if path:
+            parent = root
+            for key in path[:-1]:
+                parent = parent.setdefault(key, {})
+            parent[path[-1]] = tree
+        elif isinstance(tree, dict):  # The file was a bare state dict, to which other keys may have been added.
+            merged = empty_like(tree)
+            merged.update(tree | root)
+            root = merged
+        else:
+            return tree
     return root
 
 
-def _by_name(job: Conversion, name: str, parts: dict[str, Any]) -> Any:
-    state, model, prefix = parts[name], parts.get("model"), job.options.prefix or ""
+def _by_name(conversion: Conversion, name: str, components: dict[str, Any]) -> Any:
+    """Returns a component, with its state keyed by parameter name if it is an optimizer whose names can be found."""
+    state = components[name]
     if not optimizers.is_optimizer(state):
         return state
+    model = components.get("model")
     keys = optimizers.keys_of(state)
-    names = keys if any(isinstance(key, str) for key in keys) else optimizers.recorded_names(state)
+    has_names = any(isinstance(key, str) for key in keys)
+    names = keys if has_names else optimizers.recorded_names(state)
+    prefix = conversion.options.prefix
     if names and prefix and isinstance(model, dict):
         names = [f"{prefix}{key}" if f"{prefix}{key}" in model else key for key in names]
-    may_be_sorted = job.origin.format in ("accelerate", "safetensors")
-    if not names and (names := optimizers.inferred_names(state, model, may_be_sorted)):
-        text = "Stored by position, and named on the assumption that it was built from model.parameters()"
-        job.note(f'{text} (optimizer_keys="positions" keeps the numbers)', [name])
     if not names:
-        job.note("Keyed by position, since the names can't be told: load it into optimizer.state_dict()", [name])
-        return state
+        may_be_sorted = conversion.origin.format in ("accelerate", "safetensors")
+        names = optimizers.inferred_names(state, model, may_be_sorted)
+        if not names:
+            text = "Keyed by position, since the names can't be told: load it into optimizer.state_dict()"
+            conversion.note(text, [name])
+            return state
+        text = "Stored by position, and named on the assumption that it was built from model.parameters()"
+        conversion.note(f'{text} (optimizer_keys="positions" keeps the numbers)', [name])
     return optimizers.rekeyed(state, dict(zip(keys, names, strict=True)))

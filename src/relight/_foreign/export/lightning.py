@@ -1,11 +1,11 @@
-"""The file that `Trainer.fit(ckpt_path=...)` reads."""
+"""Writes the file that Lightning's `Trainer.fit(ckpt_path=...)` reads."""
 
 from typing import Any
 
 from relight._base.tree import Opaque
 from relight._foreign.component_names import dig
 from relight._foreign.export.archive import torch_file
-from relight._foreign.export.conversion import EPOCH, STEP, Conversion
+from relight._foreign.export.conversion import EPOCH, STEP, Conversion, Required
 from relight._foreign.export.optimizers import for_a_tool
 from relight._foreign.export.publisher import Output
 from relight._foreign.tools import lightning
@@ -17,36 +17,49 @@ _RESERVED = {
 }  # fmt: skip
 
 
-def write(job: Conversion) -> Output:
-    stored: dict[str, Any] = {lightning.VERSION_KEY: _VERSION, "state_dict": job.take_model()}
-    job.require(step=(job.step, STEP), epoch=(job.epoch, EPOCH))
-    assert job.step is not None and job.epoch is not None
-    stored["optimizer_states"] = [for_a_tool(state) for state in job.take_series("optimizer")]
-    stored["lr_schedulers"] = [for_a_tool(state) for state in job.take_series("scheduler")]
-    job.cast("scaler")
-    if "scaler" in job.parts:
-        stored["MixedPrecision"] = job.take("scaler")
-    if isinstance(job.parts.get("hparams_type"), Opaque):  # OmegaConf's class, whose contents are a dict by now
-        job.note("Stored as a dict, without their class", ["hyper_parameters"])
-        del job.parts["hparams_type"]
-    has_loops = dig(job.parts.get("loops"), "fit_loop") is not None
-    if has_loops:
-        stored |= {name: job.take(name) for name in ("loops", "callbacks") if name in job.parts}
-    if not (has_loops and (job.step, job.epoch) == (job.source.step, job.source.epoch)):
-        stored["loops"] = _loops(job.step, job.epoch)
-        job.drop_restated("epoch", "global_step")
-    if not job.is_returning:
-        job.drop_restated("step", "epoch")
-    if (settings := job.settings()) is not None:
+def write(conversion: Conversion) -> Output:
+    stored: dict[str, Any] = {lightning.VERSION_KEY: _VERSION, "state_dict": conversion.take_model()}
+    conversion.require(step=Required(conversion.step, STEP), epoch=Required(conversion.epoch, EPOCH))
+    stored["optimizer_states"] = [for_a_tool(state) for state in conversion.take_series("optimizer")]
+    stored["lr_schedulers"] = [for_a_tool(state) for state in conversion.take_series("scheduler")]
+    conversion.assign_role("scaler")
+    if "scaler" in conversion.parts:
+        stored["MixedPrecision"] = conversion.take("scaler")
+    if isinstance(conversion.parts.get("hparams_type"), Opaque):  # OmegaConf's class, whose contents are a dict by now
+        conversion.note("Stored as a dict, without their class", ["hyper_parameters"])
+        del conversion.parts["hparams_type"]
+    stored |= _trainer_state(conversion)
+    if not conversion.is_returning:
+        conversion.drop_restated("step", "epoch")
+    held = ["step", "epoch"]
+    settings = conversion.settings()
+    if settings is not None:
         stored["hyper_parameters"] = settings
-    stored |= {"epoch": job.epoch, "global_step": job.step} | job.take_rest(_RESERVED, allowed=())
-    job.leave("step", "epoch", *["config"] * ("hyper_parameters" in stored))
-    job.check_weights_only(stored)
+    stored |= {"epoch": conversion.epoch, "global_step": conversion.step}
+    stored |= conversion.take_rest(_RESERVED, allowed=())
+    if "hyper_parameters" in stored:
+        held.append("config")
+    conversion.report_left_out(held)
+    conversion.check_weights_only(stored)
     return torch_file(stored)
 
 
+def _trainer_state(conversion: Conversion) -> dict[str, Any]:
+    """Takes the Trainer's loops and callbacks. It makes new loops if there are none, or the counters were changed."""
+    state: dict[str, Any] = {}
+    has_loops = dig(conversion.parts.get("loops"), "fit_loop") is not None
+    if has_loops:
+        state = {name: conversion.take(name) for name in ("loops", "callbacks") if name in conversion.parts}
+    has_same_counters = conversion.step == conversion.source.step and conversion.epoch == conversion.source.epoch
+    if not (has_loops and has_same_counters):
+        assert conversion.step is not None and conversion.epoch is not None
+        state["loops"] = _loops(conversion.step, conversion.epoch)
+        conversion.drop_restated("epoch", "global_step")
+    return state
+
+
 def _loops(step: int, epoch: int) -> dict[str, Any]:
-    """The Trainer takes its counters from here alone. These are those of a run at the start of an epoch."""
+    """Returns the loops' state for a run at the start of an epoch. The Trainer takes its counters from here alone."""
 
     def progress(total: int, current: int, *stages: str) -> dict[str, Any]:
         stages = ("ready", "completed", *stages)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import io
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,6 +13,7 @@ from relight._base.boxes import Box, Shape, row_major
 from relight._base.tree import Node, Opaque, walk
 from relight._source.stored_tensors import StoredTensor
 
+# The dtypes that have a storage class of their own, such as `torch.FloatStorage`. Newer ones use an untyped storage.
 _STORAGES = {
     torch.float64: "Double",
     torch.float32: "Float",
@@ -28,6 +29,7 @@ _STORAGES = {
     torch.complex64: "ComplexFloat",
 }
 _QUANTIZED_STORAGES = {"qint8": "QInt8", "quint8": "QUInt8", "qint32": "QInt32"}
+# The types that `torch.load(weights_only=True)` accepts. A node is written as a kind of tensor, which it accepts too.
 _WEIGHTS_ONLY = {
     type(None), bool, int, float, complex, str, bytes, bytearray, tuple, list, set, dict, collections.OrderedDict,
     collections.Counter, torch.Size, torch.dtype, torch.device, Node,
@@ -36,7 +38,7 @@ _WEIGHTS_ONLY = {
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Call:
-    """What the reader gets by calling the global `name`."""
+    """Stands for the object that the reader gets by calling the global `name` with `args`."""
 
     name: str
     args: tuple[Any, ...] = ()
@@ -44,7 +46,7 @@ class Call:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class NewInstance:
-    """An object of the class `name`, made without its `__init__`."""
+    """Stands for an object of the class `name`, which the reader makes without `__init__` and then gives `state`."""
 
     name: str
     state: Any
@@ -52,30 +54,44 @@ class NewInstance:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Global:
+    """Stands for a class, a function or a constant, which the reader imports by its dotted name."""
+
     name: str
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Storage:
+    """Stands for a tensor's bytes, which lie outside the pickle in a record of their own."""
+
     tensor: StoredTensor
     kind: str | None  # None for an untyped one
 
 
-def dumps(value: Any) -> tuple[bytes, list[StoredTensor]]:
-    """The pickle, and the tensors whose positions are its storage keys."""
-    if isinstance(value, StoredTensor):  # DCP has a pickle for each tensor, and a model has few distinct shapes
-        return _lone_tensor(value.dtype, tuple(value.shape)), [value]
+class Pickled(NamedTuple):
+    """A pickle, and the tensors that it refers to. The storage key of a tensor is its position in the list."""
+
+    data: bytes
+    tensors: list[StoredTensor]
+
+
+def dumps(value: Any) -> Pickled:
+    # DCP has a pickle for each tensor, and a model has few distinct shapes, so those pickles are cached.
+    if isinstance(value, StoredTensor):
+        return Pickled(_lone_tensor(value.dtype, tuple(value.shape)), [value])
     return _dumps(value)
 
 
 @functools.lru_cache(256)
 def _lone_tensor(dtype: torch.dtype, shape: Shape) -> bytes:
-    return _dumps(_Outline(dtype, shape))[0]
+    return _dumps(_Outline(dtype, shape)).data
 
 
 class _Outline(StoredTensor):
+    """A tensor with a dtype and a shape but no data, which is all that its pickle depends on."""
+
     def __init__(self, dtype: torch.dtype, shape: Shape) -> None:
-        self.dtype, self.shape = dtype, shape
+        self.dtype = dtype
+        self.shape = shape
 
     def boxes(self) -> tuple[()]:
         return ()
@@ -84,35 +100,38 @@ class _Outline(StoredTensor):
         return ()
 
 
-def _dumps(value: Any) -> tuple[bytes, list[StoredTensor]]:
+def _dumps(value: Any) -> Pickled:
     stream = io.BytesIO()
     pickler = _Pickler(stream)
     pickler.dump(value)
-    return stream.getvalue(), list(pickler.keys)
+    return Pickled(stream.getvalue(), list(pickler.keys))
 
 
 def beyond_weights_only(tree: Any, path: str, allowed: tuple[type, ...] = ()) -> list[str]:
-    """The paths of the values that `torch.load(weights_only=True)` refuses."""
+    """Returns the paths of the values that `torch.load(weights_only=True)` refuses, apart from the `allowed` types."""
+    accepted = (StoredTensor, Opaque, *allowed)
 
     def is_refused(value: Any) -> bool:
-        return not (type(value) in _WEIGHTS_ONLY or isinstance(value, (StoredTensor, Opaque, *allowed)))
+        return not (type(value) in _WEIGHTS_ONLY or isinstance(value, accepted))
 
-    return [
-        where
-        for where, value in walk(tree, path)
-        if is_refused(value) or (isinstance(value, dict | set) and any(map(is_refused, value)))
-    ]
+    def has_refused_key(value: Any) -> bool:
+        return isinstance(value, dict | set) and any(map(is_refused, value))
+
+    return [where for where, value in walk(tree, path) if is_refused(value) or has_refused_key(value)]
 
 
 class _Pickler(pickle._Pickler):
-    """Only the Python pickler can be made to name a global without importing it."""
+    """Pickles stored tensors and the stand-ins above as torch would pickle the real things.
+
+    It builds on the pickler that is written in Python, since only that can name a global without importing it.
+    """
 
     memo: dict[int, Any]
     write: Any
 
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, protocol=2)  # the only one that `weights_only` reads
-        self.keys: dict[StoredTensor, str] = {}
+        self.keys: dict[StoredTensor, str] = {}  # the storage key of each tensor met so far
         self._globals: dict[str, _Global] = {}
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
@@ -126,10 +145,7 @@ class _Pickler(pickle._Pickler):
             module, _, name = value.name.rpartition(".")
             self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())
         elif isinstance(value, _Storage):
-            tensor, key = value.tensor, self.keys.setdefault(value.tensor, str(len(self.keys)))
-            name = f"torch.{value.kind}Storage" if value.kind else "torch.storage.UntypedStorage"
-            count = tensor.nbytes // tensor.dtype.itemsize if value.kind else tensor.nbytes
-            self.save(("storage", self._global(name), key, "cpu", count))
+            self.save(self._storage_id(value))
             self.write(pickle.BINPERSID)
         elif isinstance(value, NewInstance):
             self.save(self._global(value.name))
@@ -145,53 +161,93 @@ class _Pickler(pickle._Pickler):
             self.write(pickle.REDUCE)
         self.memoize(value)  # type: ignore[attr-defined]
 
+    def _storage_id(self, storage: _Storage) -> tuple[object, ...]:
+        """Returns the persistent id by which `torch.load` finds a storage's record."""
+        tensor = storage.tensor
+        key = self.keys.setdefault(tensor, str(len(self.keys)))
+        if storage.kind:
+            name = f"torch.{storage.kind}Storage"
+            count = tensor.nbytes // tensor.dtype.itemsize
+        else:
+            name = "torch.storage.UntypedStorage"
+            count = tensor.nbytes
+        return "storage", self._global(name), key, "cpu", count
+
     def _global(self, name: str) -> _Global:
-        return self._globals.get(name) or self._globals.setdefault(name, _Global(name))
+        """Returns the same object for a name each time, so that the pickle spells the name only once."""
+        if name not in self._globals:
+            self._globals[name] = _Global(name)
+        return self._globals[name]
 
 
 _SPECIAL = (Call, NewInstance, _Global, _Storage, StoredTensor, Node, Opaque, bytes)
 _NO_HOOKS = Call("collections.OrderedDict")
 
 
-def _as_data(value: Opaque) -> Any:
-    """Never the call that it was read from: a conversion must not turn inert data back into code."""
-    if value.state is None and all(isinstance(arg, str | int | float) for arg in value.args):
-        return f"{value.name}({', '.join(map(repr, value.args))})" if value.args else value.name
-    return {"class": value.name, "args": value.args, "state": value.state}
+def _as_data(value: Opaque) -> str | dict[str, Any]:
+    """Describes an object of an unknown class as text or as a dict.
+
+    It is never written as the call that it was read from: a conversion must not turn inert data back into code.
+    """
+    is_simple = value.state is None and all(isinstance(arg, str | int | float) for arg in value.args)
+    if not is_simple:
+        return {"class": value.name, "args": value.args, "state": value.state}
+    if not value.args:
+        return value.name
+    return f"{value.name}({', '.join(map(repr, value.args))})"
 
 
 def _as_call(value: Call | bytes | StoredTensor | Node) -> Call:
+    """Returns the call by which `torch.load` rebuilds `value`."""
     if isinstance(value, Call):
         return value
-    if isinstance(value, bytes):  # pickle spells the empty one in a way that `weights_only` refuses
+    if isinstance(value, bytes):  # Pickle itself spells empty bytes in a way that `weights_only` refuses.
         return Call("_codecs.encode", (value.decode("latin1"), "latin1"))
     if isinstance(value, StoredTensor):
-        kind = _STORAGES.get(value.dtype)
-        args = (*_view(value, kind), False, _NO_HOOKS)
-        if kind:
-            return Call("torch._utils._rebuild_tensor_v2", args)
-        return Call("torch._utils._rebuild_tensor_v3", (*args, value.dtype))
-    state, info = value.state, value.info
+        return _dense_call(value)
     if value.kind == "parameter":
-        return Call("torch._utils._rebuild_parameter", (state, info["requires_grad"], _NO_HOOKS))
+        return Call("torch._utils._rebuild_parameter", (value.state, value.info["requires_grad"], _NO_HOOKS))
     if value.kind == "sparse":
-        shape = torch.Size(info["shape"])
-        data: tuple[Any, ...]
-        if value.name == "sparse_coo":
-            data = (state["indices"], state["values"], shape, bool(info.get("coalesced")))
-        else:
-            data = (state["compressed"], state["plain"], state["values"], shape)
-        return Call("torch._utils._rebuild_sparse_tensor", (layout_named(value.name), data))
-    axis = () if info["axis"] is None else (info["axis"],)
-    scheme = _Global("torch.per_channel_affine" if axis else "torch.per_tensor_affine")
-    quantizer = (scheme, state["scales"], state["zero_points"], *axis)
-    view = _view(state["values"], _QUANTIZED_STORAGES[value.name])
-    return Call("torch._utils._rebuild_qtensor", (*view, quantizer, False, _NO_HOOKS))
+        return _sparse_call(value)
+    return _quantized_call(value)
+
+
+def _dense_call(tensor: StoredTensor) -> Call:
+    kind = _STORAGES.get(tensor.dtype)
+    requires_grad = False
+    args = (*_view(tensor, kind), requires_grad, _NO_HOOKS)
+    if kind:
+        return Call("torch._utils._rebuild_tensor_v2", args)
+    return Call("torch._utils._rebuild_tensor_v3", (*args, tensor.dtype))
+
+
+def _sparse_call(node: Node) -> Call:
+    state = node.state
+    shape = torch.Size(node.info["shape"])
+    if node.name == "sparse_coo":
+        data = (state["indices"], state["values"], shape, bool(node.info.get("coalesced")))
+        return Call("torch._utils._rebuild_sparse_tensor", (layout_named(node.name), data))
+    compressed = (state["compressed"], state["plain"], state["values"], shape)
+    return Call("torch._utils._rebuild_sparse_tensor", (layout_named(node.name), compressed))
+
+
+def _quantized_call(node: Node) -> Call:
+    state = node.state
+    quantizer: tuple[object, ...]
+    if node.info["axis"] is None:
+        quantizer = (_Global("torch.per_tensor_affine"), state["scales"], state["zero_points"])
+    else:
+        quantizer = (_Global("torch.per_channel_affine"), state["scales"], state["zero_points"], node.info["axis"])
+    view = _view(state["values"], _QUANTIZED_STORAGES[node.name])
+    requires_grad = False
+    return Call("torch._utils._rebuild_qtensor", (*view, quantizer, requires_grad, _NO_HOOKS))
 
 
 def layout_named(name: str) -> Call:
+    """Returns a stand-in for a `torch.layout`, such as "strided"."""
     return Call("torch.serialization._get_layout", (f"torch.{name}",))
 
 
-def _view(tensor: StoredTensor, kind: str | None) -> tuple[Any, ...]:
+def _view(tensor: StoredTensor, kind: str | None) -> tuple[object, ...]:
+    """Returns the storage, offset, size and stride with which torch's functions for rebuilding a tensor begin."""
     return _Storage(tensor, kind), 0, tuple(tensor.shape), row_major(tensor.shape)

@@ -10,10 +10,14 @@ from relight._state import values
 
 DIFFERED = "These differed between ranks, and are rank 0's"
 _AS_DATA = "Stored as plain data, without their classes"
+_KINDS_THAT_LOSE_THEIR_CLASS = {*values.OF_USER_CLASS, "nested"}
 
 
 def lower(tree: Any, source: Source) -> Any:
-    """The only nodes left are parameters, and sparse and quantized tensors."""
+    """Replaces objects with their state, and values that differ by rank with rank 0's.
+
+    The only nodes left are those that torch can pickle: parameters, and sparse and quantized tensors.
+    """
 
     def change(value: Any) -> Any:
         if isinstance(value, PerRank):
@@ -21,12 +25,13 @@ def lower(tree: Any, source: Source) -> Any:
         if not isinstance(value, Node) or value.kind in ("sparse", "quantized"):
             return value
         if value.kind == "parameter":
-            return value if value.name == "Parameter" and isinstance(value.state, StoredTensor | Node) else value.state
+            is_plain_parameter = value.name == "Parameter" and isinstance(value.state, StoredTensor | Node)
+            return value if is_plain_parameter else value.state
         if value.kind in ("nested", "mkldnn"):
             return value.state
         if value.kind == "namedtuple":
             return tuple(value.state.values())
-        if value.kind == "ndarray":  # a pickle holds an array's bytes itself
+        if value.kind == "ndarray":  # A pickle holds an array's bytes itself, so they have to be read now.
             return values.materialize(source, value)
         return values.build(value, None, source.path)
 
@@ -41,11 +46,11 @@ def lower(tree: Any, source: Source) -> Any:
 
 
 def losses(tree: Any, path: str) -> dict[str, list[str]]:
-    """The paths of what `lower` changes, by what happens to them."""
+    """Returns the paths at which `lower` loses something, grouped under the note that tells the user what."""
     found: dict[str, list[str]] = {}
     for where, value in walk(tree, path):
         if isinstance(value, PerRank):
             found.setdefault(DIFFERED, []).append(where)
-        elif isinstance(value, Opaque) or (isinstance(value, Node) and value.kind in {*values.OF_USER_CLASS, "nested"}):
+        elif isinstance(value, Opaque) or (isinstance(value, Node) and value.kind in _KINDS_THAT_LOSE_THEIR_CLASS):
             found.setdefault(_AS_DATA, []).append(f"{where} ({value.name})")
     return found

@@ -1,9 +1,9 @@
-"""Safetensors: one file, or a folder as `save_pretrained` makes it."""
+"""Writes safetensors: one file, or a folder as `save_pretrained` makes it."""
 
 import json
 import struct
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -17,42 +17,76 @@ from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment
 from relight._foreign.files.safetensors import DTYPES
 from relight._source.stored_tensors import StoredTensor
 
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_PATTERN = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_FILE_NAMES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
 
 
-def write(job: Conversion) -> Output:
-    weights, ties = _weights(job)
-    config, options = job.source.config, job.options
-    if not (options.shard_size or options.as_folder):
-        is_metadata = job.is_returning and isinstance(config, dict) and all(type(v) is str for v in config.values())
-        job.leave(*["config"] * is_metadata)
-        return weights_file(weights, (config if is_metadata else {}) | ties)
+# A config with one of these keys describes a model, to Transformers, timm or Diffusers.
+_MODEL_CONFIG_KEYS = {"model_type", "architecture", "_class_name"}
+_HEADER_LENGTH = struct.Struct("<Q")
+
+
+class _Weights(NamedTuple):
+    """The tensors to write. Safetensors can't share one between names, so ties go in the metadata."""
+
+    tensors: dict[str, StoredTensor]  # each under its first name
+    ties: dict[str, str]  # that first name, for each later name of the same tensor
+
+
+def write(conversion: Conversion) -> Output:
+    weights = _take_weights(conversion)
+    if conversion.options.shard_size or conversion.options.as_folder:
+        return _as_folder(conversion, weights)
+    return _as_file(conversion, weights)
+
+
+def _as_file(conversion: Conversion, weights: _Weights) -> list[Segment]:
+    config = conversion.source.config
+    is_text = isinstance(config, dict) and all(type(value) is str for value in config.values())
+    if conversion.is_returning and is_text:  # The config is the metadata of the original file.
+        conversion.report_left_out(["config"])
+        return weights_file(weights.tensors, config | weights.ties)
+    conversion.report_left_out()
+    return weights_file(weights.tensors, weights.ties)
+
+
+def _as_folder(conversion: Conversion, weights: _Weights) -> Files:
     files: dict[str, list[Segment]] = {}
-    # A run's settings under that name would only mislead `from_pretrained`.
-    is_models = isinstance(config, dict) and not config.keys().isdisjoint({"model_type", "architecture", "_class_name"})
-    if is_models and "config.json" not in options.existing:
-        files["config.json"] = [_json(config)]
-    job.leave(*["config"] * is_models)
-    shards = _shards(weights, options.shard_size)
-    names = [f"model-{number:05d}-of-{len(shards):05d}.safetensors" for number in range(1, len(shards) + 1)]
-    for name, shard in zip(names if len(shards) > 1 else ["model.safetensors"], shards, strict=True):
-        files[name] = weights_file(shard, {dropped: kept for dropped, kept in ties.items() if kept in shard})
-    if len(shards) > 1:
-        places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-        size = sum(tensor.nbytes for tensor in weights.values())
-        files["model.safetensors.index.json"] = [_json({"metadata": {"total_size": size}, "weight_map": places})]
-    return Files(files, _PATTERN, joins=True)
+    config = conversion.source.config
+    # Only a model's config is written. A run's settings under that name would mislead `from_pretrained`.
+    if isinstance(config, dict) and not _MODEL_CONFIG_KEYS.isdisjoint(config):
+        if "config.json" not in conversion.options.existing:
+            files["config.json"] = [_json(config)]
+        conversion.report_left_out(["config"])
+    else:
+        conversion.report_left_out()
+
+    shards = _shards(weights.tensors, conversion.options.shard_size)
+    is_sharded = len(shards) > 1
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if is_sharded else "model.safetensors"
+        ties = {dropped: kept for dropped, kept in weights.ties.items() if kept in shard}
+        files[name] = weights_file(shard, ties)
+        weight_map |= dict.fromkeys(shard, name)
+    if is_sharded:
+        size = sum(tensor.nbytes for tensor in weights.tensors.values())
+        files["model.safetensors.index.json"] = [_json({"metadata": {"total_size": size}, "weight_map": weight_map})]
+    return Files(files, _FILE_NAMES, may_share_folder=True)
 
 
-def can_hold(name: Any, value: Any) -> bool:
+def can_hold(name: object, value: object) -> bool:
+    """Whether a safetensors file can hold `value` under `name`."""
     if not isinstance(value, StoredTensor) or type(name) is not str or name == "__metadata__":
         return False
-    return value.dtype in _NAMES and (value.dtype != torch.float4_e2m1fn_x2 or bool(value.shape))
+    # A pair of float4 values needs a last dimension to be counted in.
+    is_packed_scalar = value.dtype == torch.float4_e2m1fn_x2 and not value.shape
+    return value.dtype in _DTYPE_NAMES and not is_packed_scalar
 
 
 def weights_file(weights: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> list[Segment]:
     # No gaps are allowed, so the widest elements go first to keep every tensor aligned.
+    """Lays out one safetensors file: the length of the header, the header, and then the tensors."""
     ordered = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
     table: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
     offset = 0
@@ -60,49 +94,69 @@ def weights_file(weights: Mapping[str, StoredTensor], metadata: Mapping[str, str
         shape = list(tensor.shape)
         if tensor.dtype == torch.float4_e2m1fn_x2:  # the header counts values, and torch counts pairs of them
             shape[-1] *= 2
-        table[name] = {"dtype": _NAMES[tensor.dtype], "shape": shape, "data_offsets": (offset, offset + tensor.nbytes)}
+        table[name] = {
+            "dtype": _DTYPE_NAMES[tensor.dtype],
+            "shape": shape,
+            "data_offsets": (offset, offset + tensor.nbytes),
+        }
         offset += tensor.nbytes
     text = msgspec.json.encode(table)
-    length = round_up(8 + len(text), TENSOR_ALIGNMENT) - 8
-    return [struct.pack("<Q", length) + text.ljust(length), *(tensor for _, tensor in ordered)]
+    # The header is padded with spaces, so that the first tensor is aligned.
+    length = round_up(_HEADER_LENGTH.size + len(text), TENSOR_ALIGNMENT) - _HEADER_LENGTH.size
+    header = _HEADER_LENGTH.pack(length) + text.ljust(length)
+    return [header, *(tensor for _, tensor in ordered)]
 
 
-def _weights(job: Conversion) -> tuple[dict[str, StoredTensor], dict[str, str]]:
-    """Each tensor under its first name, and that name for each later one, as `save_model` notes it."""
-    if job.options.component:
-        name = next(iter(job.parts))
-        tree = job.take(name)
-        tree = tree if isinstance(tree, dict) else {name: tree}
-    else:
-        job.cast("model")
-        tree = {name: job.take(name) for name in (["model"] if "model" in job.parts else list(job.parts))}
-        tree = tree["model"] if isinstance(tree.get("model"), dict) else tree
-    weights: dict[str, StoredTensor] = {}
-    first: dict[StoredTensor, str] = {}
-    ties, unfit = {}, []
-    for name, value in _flattened(tree, ""):
-        if not can_hold(name, value) or name in weights or name in ties:
+def _take_weights(conversion: Conversion) -> _Weights:
+    """Takes the tensors that safetensors can hold, and records ties as the library's `save_model` does."""
+    tensors: dict[str, StoredTensor] = {}
+    ties: dict[str, str] = {}
+    first_names: dict[StoredTensor, str] = {}
+    unfit = []
+    for name, value in _flattened(_take_tree(conversion), ""):
+        is_name_taken = name in tensors or name in ties
+        if is_name_taken or not can_hold(name, value):
             unfit.append(name)
-        elif first.setdefault(value, name) == name:
-            weights[name] = value
+        elif value in first_names:
+            ties[name] = first_names[value]
         else:
-            ties[name] = first[value]
-    if not weights:
-        raise UnsupportedFormatError(f"{job.source.path} has no tensor that safetensors holds. Choose another format.")
-    job.note("Left out, since safetensors holds only dense tensors of its own dtypes", unfit)
-    job.note("Tied to other weights, so named only in the metadata", ties)
-    return weights, ties
+            first_names[value] = name
+            tensors[name] = value
+    if not tensors:
+        raise UnsupportedFormatError(
+            f"{conversion.source.path} has no tensor that safetensors holds. Choose another format."
+        )
+    conversion.note("Left out, since safetensors holds only dense tensors of its own dtypes", unfit)
+    conversion.note("Tied to other weights, so named only in the metadata", ties)
+    return _Weights(tensors, ties)
+
+
+def _take_tree(conversion: Conversion) -> dict[Any, Any]:
+    """Takes the component that the user chose, or else the model, or else every component."""
+    if conversion.options.component:
+        name = next(iter(conversion.parts))
+    else:
+        conversion.assign_role("model")
+        if "model" not in conversion.parts:
+            return {name: conversion.take(name) for name in list(conversion.parts)}
+        name = "model"
+    tree = conversion.take(name)
+    return tree if isinstance(tree, dict) else {name: tree}
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yields the leaves of a tree, each with its keys joined by dots."""
     if isinstance(value, dict | list | tuple):
         for key, child in children(value):
             yield from _flattened(child, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, Node) and value.kind == "parameter":
+        yield name, value.state
     else:
-        yield name, value.state if isinstance(value, Node) and value.kind == "parameter" else value
+        yield name, value
 
 
 def _shards(weights: Mapping[str, StoredTensor], limit: int | None) -> list[dict[str, StoredTensor]]:
+    """Splits the weights, in order, into files of at most `limit` bytes. A larger tensor gets a file to itself."""
     shards: list[dict[str, StoredTensor]] = [{}]
     filled = 0
     for name, tensor in weights.items():

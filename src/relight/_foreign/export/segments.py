@@ -15,21 +15,21 @@ from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._storage import FileWriter
 
-TENSOR_ALIGNMENT = 64  # tensors start at a multiple of their element's size at least, so no window cuts an element
-_WINDOW = 16 << 20
+TENSOR_ALIGNMENT = 64  # Every format starts a tensor at a multiple of its element's size, so no window cuts one.
+_WINDOW = 16 << 20  # the bytes of the file that a thread handles at a time
 _THREADS = 3  # so that reading, hashing and writing overlap
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Summed:
-    """A tensor whose CRC-32 is worked out as it passes."""
+    """A tensor whose CRC-32 is worked out as it is written. `crc` is final once its last byte has passed."""
 
     tensor: StoredTensor
     crc: int = 0
 
 
 class Late(NamedTuple):
-    """Bytes that can be made only once everything before them has passed."""
+    """Bytes of a known size that can be made only once everything before them has passed, since they hold a CRC."""
 
     size: int
     make: Callable[[], bytes]
@@ -51,30 +51,30 @@ def total_size(segments: Sequence[Segment]) -> int:
 
 
 def write_segments(segments: Sequence[Segment], source: Source, writer: FileWriter) -> None:
-    """Finishes the file only if all that was read for it has passed the source's checks."""
+    """Writes a file, reading its tensors from `source`, and finishes it only if they pass the source's checks.
+
+    Threads read and write their windows in any order. A CRC has to be summed from front to back, so they take turns
+    at that: only the thread whose turn it is touches a `Summed` or makes a `Late`.
+    """
     starts = list(itertools.accumulate(map(size_of, segments), initial=0))
     size = starts[-1]
     windows = range(0, size, _WINDOW)
     buffers = [allocate(min(size, _WINDOW)) for _ in windows[:_THREADS]]
     summed = {start: threading.Event() for start in windows}
 
-    def write(start: int, thread: int) -> None:
-        stop = min(start + _WINDOW, size)
-        buffer, cuts = buffers[thread][: stop - start], []
+    def write_window(start: int, thread: int) -> None:
+        buffer = buffers[thread][: min(_WINDOW, size - start)]
         try:
-            for number in range(bisect.bisect_right(starts, start) - 1, bisect.bisect_left(starts, stop)):
-                first, last = max(starts[number], start), min(starts[number + 1], stop)
-                if first < last:
-                    cuts.append(_Cut(segments[number], first - starts[number], buffer[first - start : last - start]))
+            cuts = _cuts(segments, starts, start, buffer)
             _read_tensors(cuts, source)
-            if start:
+            if start > 0:
                 summed[start - _WINDOW].wait()
             _complete(cuts)
-        finally:
+        finally:  # Even after a failure, the next window must not wait for ever.
             summed[start].set()
         writer.write(start, buffer)
 
-    run_each(write, windows, _THREADS)
+    run_each(write_window, windows, _THREADS)
     source.finish()
     writer.finish()
 
@@ -83,19 +83,36 @@ class _Cut(NamedTuple):
     """The part of a segment that lies in one window."""
 
     segment: Segment
-    offset: int
-    into: memoryview
+    offset: int  # where the part begins in the segment
+    into: memoryview  # its place in the window's buffer
+
+
+def _cuts(segments: Sequence[Segment], starts: Sequence[int], window_start: int, buffer: memoryview) -> list[_Cut]:
+    """Divides a window's buffer among the segments in it. `starts` has each one's offset, and then the file's size."""
+    window_stop = window_start + len(buffer)
+    first = bisect.bisect_right(starts, window_start) - 1
+    cuts = []
+    for index in range(first, bisect.bisect_left(starts, window_stop)):
+        start = max(starts[index], window_start)
+        stop = min(starts[index + 1], window_stop)
+        if start < stop:
+            into = buffer[start - window_start : stop - window_start]
+            cuts.append(_Cut(segments[index], start - starts[index], into))
+    return cuts
 
 
 def _read_tensors(cuts: Sequence[_Cut], source: Source) -> None:
     requests = []
     for segment, offset, into in cuts:
-        if not isinstance(segment, bytes | Late):
-            requests += copy_range(segment.tensor if isinstance(segment, Summed) else segment, offset, into)
+        if isinstance(segment, Summed):
+            requests += copy_range(segment.tensor, offset, into)
+        elif not isinstance(segment, bytes | Late):
+            requests += copy_range(segment, offset, into)
     source.fill(requests)
 
 
 def _complete(cuts: Sequence[_Cut]) -> None:
+    """Adds the tensors that were read to their CRCs, and fills in the bytes between them, one window after another."""
     for segment, offset, into in cuts:
         if isinstance(segment, Summed):
             segment.crc = zlib.crc32(into, segment.crc)
