@@ -1,15 +1,16 @@
 """Looks at what a checkpoint doesn't hold: the attributes of components, and the script's own variables.
 
-It only reads. Of a user's objects it calls nothing, since that might change the run.
+`relight check` compares these at the stop and after the resume, to name the likely cause of a difference. The search
+only reads, and calls as little of a user's code as it can, since that might change the run.
 """
 
 import collections
 import inspect
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,76 +30,132 @@ _MAX_DEPTH = 16
 _MAX_ITEMS = 256
 _MAX_ATTRIBUTES = 100_000
 _MAX_BYTES = 64 << 20
+_MAX_SHOWN_CHARACTERS = 40
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic)
 _CONTAINERS = (list, tuple, collections.deque, dict, set, frozenset)
+
+# The objects of these libraries are mostly bookkeeping, which differs harmlessly after a resume.
 _LIBRARIES = {"torch", "relight", "accelerate", "torchdata", "datasets", "numpy", "tqdm", "rich"}
 _LIBRARIES |= sys.stdlib_module_names
-# All that is followed in those libraries' objects. The rest is bookkeeping, which differs harmlessly after a resume.
+# Only these attributes of theirs are followed, because they lead back to the user's objects.
 _LEADS = ("dataset", "datasets", "sampler", "batch_sampler", "generator", "collate_fn")
+# Torch keeps this bookkeeping in the user's own modules and optimizers.
 _BOOKKEEPING = {*vars(nn.Module()), "_opt_called", "_warned_capturable_if_run_uncaptured"}
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+# Code whose file name starts with one of these is not the script's.
+_INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")
 
 
 def look(state: Mapping[str, Any]) -> dict[str, Attribute]:
+    """Returns what can be reached from the components or from the script's variables, by paths like `ema.updates`."""
     search = _Search()
+    # The state goes first, so that whatever can be reached from both counts as part of it.
     search.run(state.items(), in_state=True)
-    search.run(_variables(inspect.currentframe()), in_state=False)
+    search.run(_script_variables(inspect.currentframe()), in_state=False)
     return search.found
 
 
-def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
-    while frame:
-        ours = str(frame.f_globals.get("__name__")).startswith("relight.")
-        if not (ours or frame.f_code.co_filename.startswith((*_INSTALLED, "<frozen"))):
+def _script_variables(frame: FrameType | None) -> Iterator[tuple[str, object]]:
+    """Yields the local and global variables of each frame of the user's code, from `frame` outwards."""
+    while frame is not None:
+        is_relight = str(frame.f_globals.get("__name__")).startswith("relight.")
+        is_installed = frame.f_code.co_filename.startswith(_INSTALLED)
+        if not is_relight and not is_installed:
             variables = {**frame.f_globals, **frame.f_locals}
-            yield from ((name, value) for name, value in variables.items() if not name.startswith("__"))
+            for name, value in variables.items():
+                if not name.startswith("__"):
+                    yield name, value
         frame = frame.f_back
 
 
+class _Visit(NamedTuple):
+    """An object that the search has yet to look at, and how it got there."""
+
+    path: str
+    value: object
+    depth: int
+
+
 class _Search:
+    """A walk over live objects that looks at each one once, however many roots lead to it.
+
+    Attributes:
+        found: What it has found so far, by path.
+    """
+
     def __init__(self) -> None:
         self.found: dict[str, Attribute] = {}
-        self._seen: dict[int, Any] = {}
+        # The objects are held, so that no other one can get the same id during the search.
+        self._seen: dict[int, object] = {}
 
-    def run(self, roots: Iterable[tuple[str, Any]], in_state: bool) -> None:
-        """Breadth first, so that each thing goes by its shortest name."""
-        queue = collections.deque((path, value, 0) for path, value in roots)
+    def run(self, roots: Iterable[tuple[str, object]], in_state: bool) -> None:
+        """Adds what can be reached from `roots`. It goes breadth first, so that each thing gets its shortest path."""
+        queue = collections.deque(_Visit(name, value, depth=0) for name, value in roots)
         while queue and len(self.found) < _MAX_ATTRIBUTES:
             path, value, depth = queue.popleft()
+            # Python shares one object among equal scalars, so those are noted under every path.
             if not isinstance(value, _SCALARS):
                 if id(value) in self._seen or depth > _MAX_DEPTH:
                     continue
                 self._seen[id(value)] = value
             try:
-                if (kind := _kind(value)) and not (in_state and isinstance(value, nn.Parameter)):
-                    digest = "" if in_state and kind == "component" else self._digest(value)
-                    self.found.setdefault(path, Attribute(kind, digest, _shown(value), in_state))
-                queue.extend((path + suffix, child, depth + 1) for suffix, child in _children(value))
-            except Exception:  # the search only explains a verdict, so an object that resists it is passed over
+                self._note(path, value, in_state)
+                for suffix, child in _children(value):
+                    queue.append(_Visit(path + suffix, child, depth + 1))
+            except Exception:
+                # The search only explains a verdict, so an object that resists it is passed over.
                 continue
 
-    def _digest(self, value: Any) -> str:
+    def _note(self, path: str, value: object, in_state: bool) -> None:
+        """Adds `value` to what was found, if it is of a kind that can be compared."""
+        kind = _kind(value)
+        if kind is None:
+            return
+        # The parameters and components of the state are compared through its fingerprint already.
+        if in_state and isinstance(value, nn.Parameter):
+            return
+        is_fingerprinted = in_state and kind == "component"
+        digest = "" if is_fingerprinted else self._digest(value)
+        self.found.setdefault(path, Attribute(kind, digest, _shown(value), in_state))
+
+    def _digest(self, value: object) -> str:
+        """Returns a digest of `value`, or an empty string if it is too large or of a class that we can't read."""
         if isinstance(value, torch.Tensor):
             part = local_part(value)
             return fingerprint.of_tensor(part) if part.nbytes <= _MAX_BYTES else ""
         if isinstance(value, np.ndarray):
             return xxhash.xxh3_64_hexdigest(value.tobytes()) if value.nbytes <= _MAX_BYTES else ""
-        if isinstance(value, nn.Module):  # less what is in the state too, as it is under a wrapper
-            value = [self._digest(t) for t in (*value.parameters(), *value.buffers()) if id(t) not in self._seen]
-        elif isinstance(value, torch.optim.Optimizer):
-            value = fingerprint.of_state({"state": list(value.state.values())})
-        elif isinstance(value, LRScheduler | torch.amp.GradScaler | Loader) or generator.matches(value):
-            value = fingerprint.of_state({"state": value})
-        elif isinstance(value, _CONTAINERS):
-            items = value.values() if isinstance(value, dict) else value
-            value = len(value), sorted(repr(item) for item in items if isinstance(item, int)) if _is_small(value) else 0
-        elif not isinstance(value, _SCALARS):
-            return ""
-        return xxhash.xxh3_64_hexdigest(repr(value).encode())
+        if isinstance(value, nn.Module):
+            # Tensors that were met before are left out, or a wrapper would answer for the model in the state.
+            tensors = (*value.parameters(), *value.buffers())
+            return _digest_of_repr([self._digest(tensor) for tensor in tensors if id(tensor) not in self._seen])
+        if isinstance(value, torch.optim.Optimizer):
+            return _digest_of_repr(fingerprint.of_state({"state": list(value.state.values())}))
+        if isinstance(value, LRScheduler | torch.amp.GradScaler | Loader) or generator.matches(value):
+            return _digest_of_repr(fingerprint.of_state({"state": value}))
+        if isinstance(value, _CONTAINERS):
+            return _digest_of_container(value)
+        if isinstance(value, _SCALARS):
+            return _digest_of_repr(value)
+        return ""
 
 
-def _kind(value: Any) -> Kind | None:
+def _digest_of_repr(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(value).encode())
+
+
+def _digest_of_container(container: Collection[object]) -> str:
+    """Returns a digest of its length and, if it is small, of the integers in it in any order."""
+    integers = []
+    if _is_small(container):
+        items = container.values() if isinstance(container, dict) else container
+        integers = sorted(repr(item) for item in items if isinstance(item, int))
+    return _digest_of_repr((len(container), integers))
+
+
+def _kind(value: object) -> Kind | None:
+    """Returns None for an object that is only searched, and isn't compared itself."""
     if type(value) is int:
         return "counter"
     if isinstance(value, (*_SCALARS, *_CONTAINERS, torch.Tensor, np.ndarray)):
@@ -107,33 +164,64 @@ def _kind(value: Any) -> Kind | None:
         return "component"
     if isinstance(value, Loader | DataLoader):
         return "loader" if hasattr(type(value), "state_dict") else "plain loader"
-    return "generator" if generator.matches(value) else None
+    if generator.matches(value):
+        return "generator"
+    return None
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any]]:
+def _children(value: object) -> Iterator[tuple[str, object]]:
+    """Yields what the search follows from `value`, each with what it adds to the path, such as `.name` or `[0]`."""
     if isinstance(value, _CONTAINERS):
-        if _is_small(value) and not isinstance(value, set | frozenset):
-            pairs = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"[{key!r}]", item) for key, item in pairs if isinstance(key, str | int))
+        for key, item in _items(value):
+            yield f"[{key!r}]", item
         return
-    if isinstance(value, type | torch.Tensor) or inspect.ismodule(value):
-        return
-    if isinstance(value, nn.Module):
-        own = (*value.named_children(), *value.named_buffers(recurse=False), *value.named_parameters(recurse=False))
-        yield from ((f".{name}", child) for name, child in own)
-    if isinstance(value, Loader):
-        yield from ((f".{name}", getattr(value, name)) for name in _LEADS if hasattr(value, name))
-    is_foreign = type(value).__module__.partition(".")[0] in _LIBRARIES and "Namespace" not in type(value).__name__
-    for name, child in list(getattr(value, "__dict__", {}).items()):
-        if name in _LEADS or not (is_foreign or name in _BOOKKEEPING):
+    is_dead_end = isinstance(value, type | torch.Tensor) or inspect.ismodule(value)
+    if not is_dead_end:
+        for name, child in _attributes(value):
             yield f".{name}", child
 
 
-def _is_small(container: Any) -> bool:
+def _items(container: Collection[object]) -> Iterator[tuple[str | int, object]]:
+    """Yields the items of a small container that have a key or index which is the same in every run."""
+    if not _is_small(container) or isinstance(container, set | frozenset):
+        return
+    pairs = container.items() if isinstance(container, dict) else enumerate(container)
+    for key, item in pairs:
+        if isinstance(key, str | int):
+            yield key, item
+
+
+def _attributes(value: object) -> Iterator[tuple[str, object]]:
+    """Yields the attributes of an object that are the user's, or may lead to something of the user's."""
+    if isinstance(value, nn.Module):
+        yield from value.named_children()
+        yield from value.named_buffers(recurse=False)
+        yield from value.named_parameters(recurse=False)
+    if isinstance(value, Loader):
+        # Our loaders forward these, so they aren't in `__dict__`.
+        for name in _LEADS:
+            if hasattr(value, name):
+                yield name, getattr(value, name)
+    is_users = not _belongs_to_library(value)
+    for name, child in list(getattr(value, "__dict__", {}).items()):
+        if name in _LEADS or (is_users and name not in _BOOKKEEPING):
+            yield name, child
+
+
+def _belongs_to_library(value: object) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    # The class of a namespace is a library's, but all that it holds is the script's.
+    return package in _LIBRARIES and "Namespace" not in type(value).__name__
+
+
+def _is_small(container: Collection[object]) -> bool:
     return len(container) <= _MAX_ITEMS
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
+    """Returns a few words by which the user can recognize `value`."""
     if isinstance(value, _SCALARS):
-        return repr(value)[:40]
-    return f"{type(value).__name__} of {len(value)}" if isinstance(value, _CONTAINERS) else type(value).__name__
+        return repr(value)[:_MAX_SHOWN_CHARACTERS]
+    if isinstance(value, _CONTAINERS):
+        return f"{type(value).__name__} of {len(value)}"
+    return type(value).__name__

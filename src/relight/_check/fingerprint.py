@@ -1,4 +1,4 @@
-"""A digest of each value that a save would store."""
+"""Makes a digest of each value that a save would store, so that two runs can be compared without keeping either."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,43 +15,73 @@ from relight._state.components import rehearse
 from relight._torch import generators
 from relight._torch.sharding import Sharded
 
+# A dict with these keys is the state of one of our loaders.
+_LOADER_KEYS = {"setup", "epoch", "position"}
+
 
 def of_state(state: Mapping[str, Any]) -> dict[str, bytes]:
-    """Made from the very trees that a save writes, so that nothing stored can escape it."""
+    """Returns a digest of each value in `state`, by its path.
+
+    They are made from the very trees that a save writes, so that nothing stored can escape them.
+    """
     captured = rehearse(state, ADAPTERS)
-    tensors = {leaf[1]: of_tensor(data) for leaf, data in zip(captured.leaves, captured.data, strict=True)}
-    decoders = DECODERS | {"tensor": lambda name, dtype, shape, _: f"{dtype}{shape} {tensors[name]}"}
+    tensor_digests = {}
+    for leaf, data in zip(captured.leaves, captured.data, strict=True):
+        _tag, tensor_id, *_ = leaf
+        tensor_digests[tensor_id] = of_tensor(data)
+
+    def describe_tensor(tensor_id: str, dtype: str, shape: list[int], _device: str) -> str:
+        return f"{dtype}{shape} {tensor_digests[tensor_id]}"
+
+    decoders = DECODERS | {"tensor": describe_tensor}
     digests: dict[str, bytes] = {}
-    for name, text in captured.trees.items():
-        for path, value in _values(tree_codec.decode(msgspec.json.decode(text), decoders), name):
-            digests[path] = xxhash.xxh3_64_digest(digests.get(path, b"") + value.encode(errors="surrogatepass"))
+    for name, encoded in captured.trees.items():
+        tree = tree_codec.decode(msgspec.json.decode(encoded), decoders)
+        for path, text in _texts(tree, name):
+            # A path can come more than once, and its digest then covers all of its texts.
+            earlier = digests.get(path, b"")
+            digests[path] = xxhash.xxh3_64_digest(earlier + text.encode(errors="surrogatepass"))
     return digests
 
 
-def _values(value: Any, path: str) -> Iterator[tuple[str, str]]:
+def _texts(value: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Yields the path of each value in a tree, with a text that is the same in any run in which the value is."""
     if isinstance(value, Node):
         yield path, repr(value.info.get("shape"))
-    if isinstance(value, dict) and {"setup", "epoch", "position"} <= value.keys():
-        # One of our loaders. The rest may hold the states of generators that the script neither seeds nor uses.
-        value = {key: value[key] for key in ("epoch", "position")}
-    if below := list(children(value)):
+    if isinstance(value, dict) and value.keys() >= _LOADER_KEYS:
+        # The rest of a loader's state may hold generators that the script neither seeds nor uses.
+        value = {"epoch": value["epoch"], "position": value["position"]}
+    below = list(children(value))
+    if below:
         for key, child in below:
-            yield from _values(child, join(path, key))
+            yield from _texts(child, join(path, key))
     elif isinstance(value, set | frozenset):
+        # The order of a set differs from process to process.
         yield path, repr(sorted(map(repr, value)))
+    elif type(value) is int:
+        # Python refuses to write a very long integer in decimal.
+        yield path, hex(value)
     else:
-        yield path, hex(value) if type(value) is int else repr(value)
+        yield path, repr(value)
 
 
 def of_generators() -> dict[str, str]:
+    """Returns a digest of each global generator, by its name."""
     return {name: xxhash.xxh3_64_hexdigest(repr(state).encode()) for name, state in generators.capture().items()}
 
 
 def of_tensor(data: Any) -> str:
-    """Of this rank's part of a dense tensor."""
+    """Returns a digest of the bytes that this rank holds of a dense tensor or a `Sharded` one."""
+    parts = [shard for _, shard in data.shards] if isinstance(data, Sharded) else [data]
     digest = xxhash.xxh3_64()
-    for part in [shard for _, shard in data.shards] if isinstance(data, Sharded) else [data]:
-        if part.numel() and not part.is_meta:
-            flat = part.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((part.numel(),), (1,))
-            digest.update(flat.view(torch.uint8).numpy().data)
+    for part in parts:
+        if part.numel() > 0 and not part.is_meta:
+            digest.update(_bytes_of(part))
     return digest.hexdigest()
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    plain = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # A view as bytes needs a last stride of 1, which `flatten` doesn't promise for a tensor of one element.
+    flat = plain.as_strided((plain.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
