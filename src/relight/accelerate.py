@@ -17,9 +17,40 @@ __all__ = ["state"]
 
 
 def state(accelerator: Any) -> dict[str, Any]:
-    """The components that `accelerator.save_state` would save, under the names that relight gives to its files.
+    """Returns the components that `accelerator.save_state` would save, as a state for relight.
 
-    Call it after the last `prepare` and `register_for_checkpointing`, and at best before the loop.
+    Give the result to `relight.save`, `relight.restore` or a `Checkpointer`, in every process. After a restore, the
+    next pass over a prepared loader goes on where the saved one stopped, so `skip_first_batches` isn't needed.
+
+    Call it after the last `prepare` and `register_for_checkpointing`, and if you can, once before the loop. From the
+    first call on, relight follows each pass of the prepared loaders. A pass that began earlier may not resume
+    exactly, and the restore's `notes` then say so.
+
+    Args:
+        accelerator: The script's `accelerate.Accelerator`.
+
+    Returns:
+        A dict with these entries, under the names that relight gives to the files of `save_state`:
+
+        - `model`, `optimizer`, `scheduler` and `loader`: what was prepared, in order. The second of a kind is
+          `model_1`, and so on. A loader's `epoch` is the epoch to go on with.
+        - `scaler`: the gradient scaler, if there is one.
+        - `custom_0`, `custom_1` and so on: what was given to `register_for_checkpointing`.
+        - `extra`: the count of `accumulate`, and between two updates, this process's gradients so far.
+
+    Raises:
+        TypeError: `accelerator` is not an `Accelerator`.
+        UnsupportedValueError: It uses DeepSpeed or Megatron-LM, which keep their state inside their own engines.
+
+    Example:
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(cpu=True)
+        loader = torch.utils.data.DataLoader(dataset, batch_size=4, shuffle=True)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+        state = relight.accelerate.state(accelerator)
+        relight.save(state, "accelerated")  # in place of accelerator.save_state
+        relight.restore(state, "accelerated", rng=True)  # in place of accelerator.load_state
     """
     if not hasattr(accelerator, "register_for_checkpointing"):
         raise TypeError(f"state takes an Accelerator, not {type(accelerator).__name__}")
@@ -27,56 +58,92 @@ def state(accelerator: Any) -> dict[str, Any]:
         raise UnsupportedValueError(
             f"{accelerator.distributed_type.value} keeps its state inside its own engine. Use accelerator.save_state."
         )
-    kinds = {
-        "model": _as_trained(accelerator._models) if accelerator.num_processes > 2 else accelerator._models,
+    by_kind = {
+        "model": _models(accelerator),
         "optimizer": accelerator._optimizers,
         "scheduler": accelerator._schedulers,
         "scaler": [] if accelerator.scaler is None else [accelerator.scaler],
-        "loader": [
-            prepared_loader.track(each) if prepared_loader.is_prepared(each) else each
-            for each in accelerator._dataloaders
-        ],
+        "loader": _tracked_loaders(accelerator),
     }
-    components = {numbered(name, index): each for name, all_ in kinds.items() for index, each in enumerate(all_)}
-    components |= {f"custom_{index}": each for index, each in enumerate(accelerator._custom_objects)}
-    return components | {"extra": Accumulation(accelerator)}
+    components = {}
+    for kind, prepared in by_kind.items():
+        for index, component in enumerate(prepared):
+            components[numbered(kind, index)] = component
+    for index, component in enumerate(accelerator._custom_objects):
+        components[f"custom_{index}"] = component
+    components["extra"] = Accumulation(accelerator)
+    return components
 
 
-def _as_trained(models: list[torch.nn.Module]) -> list[torch.nn.Module]:
-    """From three ranks on, DDP's buckets decide the order of sums. The accelerator keeps only what DDP wraps."""
+def _models(accelerator: Any) -> list[torch.nn.Module]:
+    """Returns the prepared models, inside their DDP wrappers where an exact resume needs those.
+
+    From three ranks on, DDP's buckets decide the order in which gradients are summed, so they are part of the state.
+    The accelerator keeps only the module that DDP wraps, so the wrapper has to be found among all live objects.
+    """
+    models: list[torch.nn.Module] = accelerator._models
+    if accelerator.num_processes <= 2:
+        return models
     wrappers = {id(each.module): each for each in gc.get_objects() if type(each) is DistributedDataParallel}
     return [wrappers.get(id(model), model) for model in models]
 
 
+def _tracked_loaders(accelerator: Any) -> list[object]:
+    """Returns the accelerator's loaders, with each of Accelerate's own replaced by what follows its passes."""
+    loaders = []
+    for loader in accelerator._dataloaders:
+        if prepared_loader.is_prepared(loader):
+            loader = prepared_loader.track(loader)
+        loaders.append(loader)
+    return loaders
+
+
 class Accumulation:
-    """How far `accelerator.accumulate` has got, and between two updates, the gradients so far."""
+    """The component that holds how far `accelerator.accumulate` has got, and between two updates, the gradients.
+
+    It has no state of its own, and reads and writes the accelerator's. Its name is stored in checkpoints.
+    """
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
 
     def state_dict(self) -> dict[str, Any]:
-        accelerator = self._accelerator
-        pending = {} if accelerator.sync_gradients else dict(enumerate(self._parameters()))
+        gradients = {}
+        has_sharded_parameters = False
+        is_between_updates = not self._accelerator.sync_gradients
+        if is_between_updates:
+            for position, parameter in enumerate(self._parameters()):
+                if is_dtensor(parameter):
+                    has_sharded_parameters = True
+                elif parameter.grad is not None:
+                    gradients[position] = parameter.grad.detach()
         return {
-            "step": accelerator.step,
-            "sync_gradients": accelerator.sync_gradients,
-            "gradients": {n: p.grad.detach() for n, p in pending.items() if p.grad is not None and not is_dtensor(p)},
-            "sharded": any(map(is_dtensor, pending.values())),
+            "step": self._accelerator.step,
+            "sync_gradients": self._accelerator.sync_gradients,
+            "gradients": gradients,
+            "sharded": has_sharded_parameters,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # `save_state` stores only the step.
+        # A folder that `accelerator.save_state` wrote has only the step.
         self._accelerator.step = state["step"]
         self._accelerator.sync_gradients = state.get("sync_gradients", True)
+        gradients = state.get("gradients", {})
         for position, parameter in enumerate(self._parameters()):
-            gradient = state.get("gradients", {}).get(position)
+            gradient = gradients.get(position)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
     def _relight_check(self, state: Mapping[str, Any]) -> list[str]:
+        """Raises if `state` can't be used, and otherwise returns the reasons why a resume from it isn't exact."""
         if "step" not in state:
             raise StateMismatchError("the stored value is not an accelerator's")
-        lost = "saved between two updates, and the gradients so far of sharded parameters are not stored"
-        return [lost] if state.get("sharded") else []
+        if state.get("sharded"):
+            return ["saved between two updates, and the gradients so far of sharded parameters are not stored"]
+        return []
 
     def _parameters(self) -> list[torch.Tensor]:
-        return [p for optimizer in self._accelerator._optimizers for p in optimizers.parameters(optimizer)]
+        """Returns the parameters of all optimizers. A stored gradient goes by its position in this list."""
+        parameters: list[torch.Tensor] = []
+        for optimizer in self._accelerator._optimizers:
+            parameters.extend(optimizers.parameters(optimizer))
+        return parameters
