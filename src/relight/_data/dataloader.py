@@ -12,31 +12,84 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler, IterableDataset
 
 from relight._data.fetchers import SeededFetcher, SeededTask
-from relight._data.generators import derive
+from relight._data.generators import derive_seed
 from relight._data.loader import Loader
-from relight._data.order import Cursor, Order, Split, builtin_order, sampler_order, shares
+from relight._data.order import Cursor, Order, Split, builtin_order, rank_shares, sampler_order
 from relight._data.order_sources import OrderSources, tell_epoch
 from relight._data.stateful_workers import StatefulWorkers
 from relight._data.stream_reader import Streamer, can_seek, log_replay, stream_notes
 from relight._data.worker_pool import WorkerPool
 from relight._torch.loader_internals import is_datapipe
 
+# Tells a `batch_size` that was left out from one that was given, which would clash with `global_batch_size`.
 _UNSET: Any = object()
 
 
 class DataLoader(Loader):
-    """Takes the arguments of torch's loader, resumes in mid-epoch, and splits each global batch among the ranks.
+    """A replacement for torch's loader that resumes in the middle of an epoch, and splits batches among the ranks.
+
+    Put it in the state, and the first pass after a restore goes on with the same order and the same random
+    augmentation. For that, the CPU generators of torch, NumPy and `random` are seeded before each sample and before
+    `collate_fn`, from the seed, the epoch and the position. The training loop's own random streams are untouched.
+
+    With a map-style dataset, each rank gets a consecutive run of every global batch, so no `DistributedSampler` is
+    needed. A resume reads no skipped sample, and may have another number of workers or ranks.
+
+    An iterable dataset divides itself among ranks and workers, as it does with torch's loader, and resumes on the
+    same number of both. It resumes by its `state_dict` and `load_state_dict` if it has them, and is otherwise read
+    again up to the position.
 
     Args:
-        batch_size: Samples in a batch on each rank.
-        sampler, batch_sampler: Give the order, or the global batches, for all ranks together.
-        seed: With the epoch and a sample's position, decides the order and seeds the global generators for that
-            sample. It must be the same on all ranks.
-        global_batch_size: Samples in a batch on all ranks together, instead of `batch_size`.
-        pad: Whether a tail that doesn't divide among the ranks is filled up with the epoch's first samples.
-        group: The data-parallel ranks, as a process group or a 1-D device mesh. By default, all ranks.
+        dataset: A map-style or iterable dataset. Its `set_epoch`, if it has one, is called for each pass.
+        batch_size: The number of samples in a batch on each rank, 1 by default. None turns batching off.
+        shuffle: Whether each epoch has a new random order.
+        sampler: Gives the order for all ranks together. For each pass, its `set_epoch` is called if it has one, and
+            it draws from a random stream of its own.
+        batch_sampler: Like `sampler`, but gives the global batches.
+        num_workers: The number of worker processes. With 0, the training process reads the data. Workers ignore
+            SIGTERM, SIGUSR1 and SIGUSR2, so that a job that is being preempted can finish its step and save.
+        collate_fn: Makes a batch from a list of samples.
+        pin_memory: Whether batches are copied into pinned memory.
+        drop_last: Whether an epoch's last global batch is left out if it isn't full.
+        timeout: How many seconds to wait for a worker's batch. With 0, there is no limit.
+        worker_init_fn: Is called in each new worker, with the worker's number.
+        multiprocessing_context: How workers are started. In a job that can be preempted, use "fork" or "spawn".
+        generator: A generator whose initial seed is mixed into `seed`. Nothing is drawn from it.
+        prefetch_factor: How many batches each worker reads ahead.
+        persistent_workers: Whether the workers are kept from one pass to the next.
+        pin_memory_device: Is passed on to torch's loader.
+        in_order: Must stay True if there are workers, since an order that depends on timing can't be resumed.
+        seed: Decides the order and the augmentation. It must be the same on all ranks, as must the seed of
+            `generator`. A restore brings back the stored seed.
+        global_batch_size: The number of samples in a batch on all ranks together, instead of `batch_size`. It must
+            be a multiple of the number of ranks. The global batches then stay the same when that number changes.
+        pad: Whether a last batch that doesn't divide among the ranks is filled up with the epoch's first samples.
+            With False each sample comes once, so some ranks may get one batch fewer: use that for evaluation.
+        group: The data-parallel ranks, as a process group or a 1-D device mesh such as `mesh["dp"]`. By default,
+            all ranks.
 
-    An iterable dataset divides itself among ranks and workers, as it does with torch's loader.
+    Attributes:
+        epoch: The 0-based number of the current pass.
+        position: The number of batches handed to the loop in the current pass.
+        global_batch_size: The number of samples in a batch on all ranks together.
+        dataset: The dataset. `batch_size`, `num_workers` and the other attributes of torch's loader are there too.
+
+    Raises:
+        ValueError: The sampler splits the data among ranks itself, `global_batch_size` doesn't divide among the
+            ranks or comes with `batch_size` or `batch_sampler`, `group` is a mesh of several dimensions, workers
+            have `in_order=False`, or torch's loader refuses the arguments.
+        TypeError: `dataset` is an iterable datapipe, or `group` is neither a process group nor a device mesh.
+
+    Example:
+        loader = relight.DataLoader(dataset, batch_size=4, shuffle=True)
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+        with relight.Checkpointer("runs/data", state, every=5) as checkpointer:
+            step = checkpointer.resume().step
+            while loader.epoch < 2:
+                for batch in loader:  # goes on where the last run stopped
+                    train_on(batch)
+                    step += 1
+                    checkpointer.maybe_save(step)
     """
 
     def __init__(
@@ -71,10 +124,12 @@ class DataLoader(Loader):
             if batch_size not in (_UNSET, None) or batch_sampler is not None:
                 raise ValueError("global_batch_size takes the place of batch_size and batch_sampler: pass only one.")
             batch_size = _per_rank(global_batch_size, self._split().ranks)
-        # Never iterated: torch checks the arguments, fills in their defaults and keeps them.
+        elif batch_size is _UNSET:
+            batch_size = 1
+        # This loader is never iterated. It is there to check the arguments, fill in their defaults and keep them.
         arguments = torch.utils.data.DataLoader(
             dataset,
-            1 if batch_size is _UNSET else batch_size,
+            batch_size,
             shuffle,
             sampler,
             batch_sampler,
@@ -92,42 +147,47 @@ class DataLoader(Loader):
         )
         super().__init__(arguments)
         self._shuffle = bool(shuffle)
-        self._sampler_batches = batch_sampler is not None
-        self._sampler = batch_sampler if self._sampler_batches else sampler
-        self._parts = OrderSources(self._sampler)
-        _check_source(dataset, self._parts)
-        given = [each for each in (generator, *self._parts.generators.own) if isinstance(each, torch.Generator)]
-        self._key = derive(operator.index(seed), *(each.initial_seed() for each in given))
-        streams = isinstance(dataset, IterableDataset)
-        self._workers = WorkerPool((Streamer if streams else SeededFetcher)(arguments), arguments)
-        self._relay = StatefulWorkers(self._workers) if streams else None
+        self._has_batch_sampler = batch_sampler is not None
+        self._sampler = batch_sampler if self._has_batch_sampler else sampler
+        self._sources = OrderSources(self._sampler)
+        _refuse_own_sharding(dataset, self._sources)
+        self._seed = _mix_seeds(seed, [generator, *self._sources.generators.own])
+
+        # The place in a stream is kept by `_stream_workers`. A map-style dataset has none, and uses `_cursor`.
         self._cursor = Cursor()
+        self._stream_workers: StatefulWorkers | None = None
+        if isinstance(dataset, IterableDataset):
+            self._pool = WorkerPool(Streamer(arguments), arguments)
+            self._stream_workers = StatefulWorkers(self._pool)
+        else:
+            self._pool = WorkerPool(SeededFetcher(arguments), arguments)
 
     @property
     def global_batch_size(self) -> int | None:
-        """Samples in a batch on all ranks together, or None if a batch sampler decides."""
-        if self._sampler_batches:
+        """The number of samples in a batch on all ranks together, or None if a batch sampler decides that."""
+        if self._has_batch_sampler:
             return None
         ranks = self._split().ranks
         if self._global_batch_size is None:
             return (self._loader.batch_size or 1) * ranks
+        # The number of ranks may have changed since the loader was built, so the size is checked again.
         return _per_rank(self._global_batch_size, ranks) * ranks
 
     def __len__(self) -> int:
-        """The batches that this rank gets in a whole epoch."""
+        """Returns the number of batches that this rank gets in a whole epoch."""
         size = self.global_batch_size
-        if size is None or self._relay is not None:
+        if size is None or self._stream_workers is not None:
             return len(self._loader)
-        return self._split().count(len(self.sampler), size, self.drop_last)
+        return self._split().count_batches(len(self.sampler), size, self.drop_last)
 
     def _split(self) -> Split:
-        # Asked each time, because trainers often start the process group after the loader is built.
+        # This is asked each time, because trainers often start the process group after the loader is built.
         if not (dist.is_available() and dist.is_initialized()):
-            return Split(0, 1, self._pad)
-        return Split(dist.get_rank(self._group), dist.get_world_size(self._group), self._pad)
+            return Split(rank=0, ranks=1, pad=self._pad)
+        return Split(rank=dist.get_rank(self._group), ranks=dist.get_world_size(self._group), pad=self._pad)
 
     def _setup(self) -> dict[str, Any]:
-        if self._relay is not None:
+        if self._stream_workers is not None:
             return {
                 "kind": "a relight.DataLoader of an iterable dataset",
                 "the number of ranks": self._split().ranks,
@@ -135,37 +195,41 @@ class DataLoader(Loader):
                 "batch_size": self.batch_size,
                 "resuming by state_dict": can_seek(self.dataset),
             }
-        order = "shuffled" if self._shuffle else "sequential"
-        if self._sampler is not None:
-            order = f"a {'batch ' if self._sampler_batches else ''}sampler ({self._parts.describe()})"
         return {
             "kind": "a relight.DataLoader of a map-style dataset",
             "the dataset's length": len(self.dataset) if isinstance(self.dataset, Sized) else None,
-            "the order": order,
+            "the order": self._describe_order(),
         }
 
+    def _describe_order(self) -> str:
+        if self._has_batch_sampler:
+            return f"a batch sampler ({self._sources.describe()})"
+        if self._sampler is not None:
+            return f"a sampler ({self._sources.describe()})"
+        return "shuffled" if self._shuffle else "sequential"
+
     def _place(self) -> dict[str, Any]:
-        if self._relay is not None:
-            return {"key": self._key, "workers": self._relay.state_dict()}
+        if self._stream_workers is not None:
+            return {"key": self._seed, "workers": self._stream_workers.state_dict()}
         return {
-            "key": self._key,
-            # A rank that had no sample in some batch has been handed fewer, and all must store the same.
+            "key": self._seed,
+            # All ranks must store the same position, and one that had no sample in some batch has counted fewer.
             "position": self._cursor.batches,
             "cursor": asdict(self._cursor),
             "global_batch_size": self.global_batch_size,
-            "samplers": self._parts.state_dict(),
+            "samplers": self._sources.state_dict(),
         }
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
-        self._key = state["key"]
-        if self._relay is not None:
-            self._relay.load_state_dict(state["workers"])
+        self._seed = state["key"]
+        if self._stream_workers is not None:
+            self._stream_workers.load_state_dict(state["workers"])
         else:
             self._cursor = Cursor(**state["cursor"])
-            self._parts.load_state_dict(state["samplers"], opened=True)
+            self._sources.load_state_dict(state["samplers"], opened=True)
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
-        if self._relay is not None:
+        if self._stream_workers is not None:
             return stream_notes(state["workers"])
         if state["global_batch_size"] == self.global_batch_size:
             return []
@@ -176,41 +240,62 @@ class DataLoader(Loader):
 
     def _rewind(self) -> None:
         self._cursor = Cursor()
-        self._parts.close()
-        if self._relay is not None:
-            self._relay.rewind()
+        self._sources.close()
+        if self._stream_workers is not None:
+            self._stream_workers.rewind()
 
     def _open(self) -> Iterator[Any]:
-        split, epoch = self._split(), self.epoch
-        # Persistent workers keep their first seed, which a resumed run must give them too.
-        born = 0 if self.persistent_workers else epoch
-        worker_seeds = torch.Generator().manual_seed(derive(self._key, "workers", born, split.rank))
-        tell_epoch(self.dataset, epoch)
-        if self._relay is not None:
-            if self._global_batch_size not in (None, (self.batch_size or 1) * split.ranks):
-                raise ValueError("With global_batch_size, build the loader after init_process_group().")
-            if not can_seek(self.dataset):
-                log_replay(self.dataset, self.position)
-            return self._relay.open(repeat(None), worker_seeds, epoch, derive(self._key, epoch, split.rank))
-        size, key = self.global_batch_size, derive(self._key, "samples", epoch)
+        split = self._split()
+        tell_epoch(self.dataset, self.epoch)
+        if self._stream_workers is not None:
+            return self._open_stream(self._stream_workers, split)
+        return self._open_map_style(split)
+
+    def _open_stream(self, workers: StatefulWorkers, split: Split) -> Iterator[Any]:
+        # A stream's batch size for each rank was fixed when the loader was built, from the ranks there were then.
+        actual_global_size = (self.batch_size or 1) * split.ranks
+        if self._global_batch_size is not None and self._global_batch_size != actual_global_size:
+            raise ValueError("With global_batch_size, build the loader after init_process_group().")
+        if not can_seek(self.dataset):
+            log_replay(self.dataset, self.position)
+        seed = derive_seed(self._seed, self.epoch, split.rank)
+        return workers.open(repeat(None), self._worker_seed_generator(split.rank), self.epoch, seed)
+
+    def _open_map_style(self, split: Split) -> Iterator[Any]:
+        size = self.global_batch_size
         shortest = size if size and self.drop_last else 0
-        mine = shares(self._order(size, split.ranks), self._cursor, split, shortest)
-        return map(self._hand_over, self._workers.run(map(SeededTask, repeat(epoch), repeat(key), mine), worker_seeds))
+        shares = rank_shares(self._order(size, split.ranks), self._cursor, split, shortest)
+        seed = derive_seed(self._seed, "samples", self.epoch)
+        # Unlike a generator, `map` can go on after an error, so a loop can skip a bad sample as with torch's loader.
+        tasks = map(SeededTask, repeat(self.epoch), repeat(seed), shares)
+        replies = self._pool.run(tasks, self._worker_seed_generator(split.rank))
+        return map(self._hand_over, replies)
+
+    def _worker_seed_generator(self, rank: int) -> torch.Generator:
+        """Returns the generator from which torch draws the seed that workers start with."""
+        # Persistent workers keep the seed of their first epoch, so a resumed run must give them that one too.
+        started_in_epoch = 0 if self.persistent_workers else self.epoch
+        return torch.Generator().manual_seed(derive_seed(self._seed, "workers", started_in_epoch, rank))
 
     def _order(self, size: int | None, ranks: int) -> Order:
-        key = derive(self._key, "order", self.epoch)
+        """Returns the global batches that are left in this epoch."""
+        seed = derive_seed(self._seed, "order", self.epoch)
         if self._sampler is None:
-            return builtin_order(len(self.dataset), key if self._shuffle else None, self._cursor, size or 1, ranks)
-        self._parts.open()
-        self._parts.set_epoch(self.epoch)
-        return sampler_order(self._sampler, self._parts.generators, key, self._cursor, size, ranks)
+            shuffle_seed = seed if self._shuffle else None
+            return builtin_order(len(self.dataset), shuffle_seed, self._cursor, size or 1, ranks)
+        self._sources.open()
+        self._sources.set_epoch(self.epoch)
+        return sampler_order(self._sampler, self._sources.generators, seed, self._cursor, size, ranks)
 
     def _hand_over(self, reply: tuple[Any, Cursor]) -> Any:
-        batch, self._cursor = reply
+        """Returns a reply's batch. The cursor moves only now, so that prefetched batches don't count."""
+        batch, cursor = reply
+        self._cursor = cursor
         return batch
 
 
-def _process_group(group: Any) -> Any:
+def _process_group(group: object) -> "dist.ProcessGroup | None":
+    """Checks the `group` argument, and turns a mesh into its process group."""
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(f'group is a mesh of {group.ndim} dimensions. Pass the data-parallel one, as mesh["dp"].')
@@ -221,19 +306,28 @@ def _process_group(group: Any) -> Any:
 
 
 def _per_rank(global_batch_size: int, ranks: int) -> int:
-    if operator.index(global_batch_size) < 1 or global_batch_size % ranks:
+    """Returns each rank's batch size, and refuses a global size that doesn't divide among the ranks."""
+    if operator.index(global_batch_size) < 1 or global_batch_size % ranks != 0:
         raise ValueError(
             f"global_batch_size must be a positive multiple of the {ranks} ranks, got {global_batch_size}."
         )
     return global_batch_size // ranks
 
 
-def _check_source(dataset: Any, parts: OrderSources) -> None:
-    # Other libraries' versions, such as timm's, aren't subclasses but keep the attribute.
-    if any(isinstance(part, DistributedSampler) or getattr(part, "num_replicas", 1) != 1 for part in parts.all):
-        raise ValueError(
-            "relight.DataLoader splits each batch among the ranks by itself, so a DistributedSampler would split "
-            "twice. Pass shuffle=True instead, or keep torch's loader and wrap it in relight.resumable()."
-        )
+def _mix_seeds(seed: int, generators: Iterable[object]) -> int:
+    """Returns one seed made from `seed` and the initial seeds of those `generators` that are torch's."""
+    initial_seeds = [generator.initial_seed() for generator in generators if isinstance(generator, torch.Generator)]
+    return derive_seed(operator.index(seed), *initial_seeds)
+
+
+def _refuse_own_sharding(dataset: object, sources: OrderSources) -> None:
+    """Refuses a sampler that splits the data among ranks itself, and a dataset that relies on torch to do so."""
+    for sampler in sources.all:
+        # Other libraries' versions, such as timm's, aren't subclasses but keep the attribute.
+        if isinstance(sampler, DistributedSampler) or getattr(sampler, "num_replicas", 1) != 1:
+            raise ValueError(
+                "relight.DataLoader splits each batch among the ranks by itself, so a DistributedSampler would split "
+                "twice. Pass shuffle=True instead, or keep torch's loader and wrap it in relight.resumable()."
+            )
     if is_datapipe(dataset) and isinstance(dataset, IterableDataset):
         raise TypeError("Only torch's loader shards a datapipe. Build that one and wrap it in relight.resumable().")

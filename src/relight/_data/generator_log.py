@@ -9,36 +9,78 @@ from relight._data.order import digest, warn_of_other_order
 
 T = TypeVar("T")
 
-# Orders are drawn by the first calls, and batches that were read ahead by the last.
-_FIRST, _LAST = 4, 60
+# An entry takes about 10 kB, so only this many are kept from each end of a pass. The first calls matter because they
+# draw the order, and the last ones because they make the batches that were read ahead.
+_KEEP_FIRST = 4
+_KEEP_LAST = 60
 
 
 class GeneratorLog:
-    """The state of the generators before each call that drew from them after someone else had.
+    """A record of one pass over an iterator, from which its random draws can be repeated.
 
-    Call 0 makes the iterator, and each later one is a `next`. If `checked`, the items are a sampler's keys, and a
-    replay that gives others is reported.
+    The iterator and the training loop take turns at the same generators, so a replay of the iterator alone would
+    draw other numbers. The log therefore has an entry, with the states of all generators, for each call that drew
+    from a generator after someone else had. A replay puts those states back before it repeats the call.
+
+    Attributes:
+        calls: The number of calls so far. Call 0 makes the iterator, and each later one is a `next`.
     """
 
     def __init__(self, generators: Generators, *, checked: bool) -> None:
+        """If `checked`, the items are a sampler's keys, and the user is warned when a replay gives others."""
         self._checked = checked
         self._generators = generators
         self.clear()
 
     def clear(self) -> None:
+        """Forgets the pass."""
         self.calls = 0
+        # The states of all generators before a call, by the number of the call.
         self._entries: dict[int, list[bytes]] = {}
-        # How a replay would have left each generator by now.
-        self._left: dict[int, bytes] = {}
-        self._failed: set[int] = set()
-        self._gaps = False
+        # The state in which a replay would have left each generator by now, by the number of the generator.
+        self._replay_states: dict[int, bytes] = {}
+        self._failed_calls: set[int] = set()
+        # Whether entries had to be dropped, so that a replay may draw other numbers.
+        self._has_gaps = False
         self._digest = 0
 
     def follow(self, start: Callable[[], Iterator[T]], skip: int) -> Iterator[T]:
-        """The items of `start()` after the first `skip`. Calls that were made before are made again, in private."""
+        """Returns the items of `start()` after the first `skip`, and logs the calls that give them.
+
+        Calls that are in the log already are repeated first, without leaving a trace in the generators.
+        """
         if self.calls == 0:
-            return _Recorded(self, self._record(start))
-        ahead, found, ended = [], 0, False
+            return _Logged(self, self._record(start))
+        return self._replay(start, skip)
+
+    def advance(self, items: Iterator[T]) -> T:
+        """Returns `next(items)`, and logs that call."""
+        item = self._record(items.__next__)
+        self._digest = self._add_to_digest(item, self._digest)
+        return item
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "calls": self.calls,
+            "entries": dict(self._entries),
+            "gaps": self._has_gaps,
+            "digest": self._digest,
+            "failed": sorted(self._failed_calls),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.calls = state["calls"]
+        self._entries = dict(state["entries"])
+        self._has_gaps = state["gaps"]
+        self._digest = state["digest"]
+        self._failed_calls = set(state["failed"])
+        self._replay_states = {}
+
+    def _replay(self, start: Callable[[], Iterator[T]], skip: int) -> Iterator[T]:
+        """Repeats the logged calls. Returns the items that they gave after the first `skip`, and then new ones."""
+        read_ahead = []
+        replayed_digest = 0
+        ended = False
         with self._generators.borrowed():
             self._recall(0)
             items = start()
@@ -50,70 +92,66 @@ class GeneratorLog:
                     ended = True
                     break
                 except Exception:
-                    # The training loop saw this error the first time, and went on.
-                    if call in self._failed:
+                    if call in self._failed_calls:
+                        # The training loop saw this error the first time, and went on.
                         continue
                     raise
-                found = self._fold(item, found)
+                replayed_digest = self._add_to_digest(item, replayed_digest)
                 if call > skip:
-                    ahead.append(item)
-        if found != self._digest:
+                    read_ahead.append(item)
+        if replayed_digest != self._digest:
             warn_of_other_order()
-        return iter(ahead) if ended else chain(ahead, _Recorded(self, items))
+        if ended:
+            return iter(read_ahead)
+        return chain(read_ahead, _Logged(self, items))
 
-    def advance(self, items: Iterator[T]) -> T:
-        item = self._record(items.__next__)
-        self._digest = self._fold(item, self._digest)
-        return item
+    def _recall(self, call: int) -> None:
+        """Sets the generators as they were before `call`, if there is an entry for it."""
+        if call in self._entries:
+            self._generators.set(self._entries[call])
 
-    def _fold(self, item: Any, running: int) -> int:
-        return digest(item if isinstance(item, list) else [item], running) if self._checked else 0
+    def _add_to_digest(self, item: object, running: int) -> int:
+        if not self._checked:
+            return 0
+        keys = item if isinstance(item, list) else [item]
+        return digest(keys, running)
 
     def _record(self, call: Callable[[], T]) -> T:
+        """Makes a call, and logs it whether it returns or raises."""
         before = self._generators.get()
         try:
             return call()
         except StopIteration:
             raise
         except Exception:
-            self._failed.add(self.calls)
+            self._failed_calls.add(self.calls)
             raise
         finally:
             self._note_draws(before, self._generators.get())
             self.calls += 1
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "calls": self.calls,
-            "entries": dict(self._entries),
-            "gaps": self._gaps,
-            "digest": self._digest,
-            "failed": sorted(self._failed),
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.calls, self._entries, self._gaps = state["calls"], dict(state["entries"]), state["gaps"]
-        self._digest, self._failed, self._left = state["digest"], set(state["failed"]), {}
-
     def _note_draws(self, before: list[bytes], after: list[bytes]) -> None:
-        drawn = [number for number, state in enumerate(after) if state != before[number]]
-        if all(before[number] == self._left.get(number) for number in drawn):
-            self._left.update((number, after[number]) for number in drawn)
+        """Adds an entry for the current call, unless a replay would draw the same numbers without one."""
+        drawn_from = [number for number, state in enumerate(after) if state != before[number]]
+        replay_would_agree = all(before[number] == self._replay_states.get(number) for number in drawn_from)
+        if replay_would_agree:
+            for number in drawn_from:
+                self._replay_states[number] = after[number]
             return
-        self._entries[self.calls], self._left = before, dict(enumerate(after))
-        if len(self._entries) > _FIRST + _LAST:
-            del self._entries[list(self._entries)[_FIRST]]
-            self._gaps = True
-
-    def _recall(self, call: int) -> None:
-        if call in self._entries:
-            self._generators.set(self._entries[call])
+        self._entries[self.calls] = before
+        self._replay_states = dict(enumerate(after))
+        if len(self._entries) > _KEEP_FIRST + _KEEP_LAST:
+            oldest_of_the_last = list(self._entries)[_KEEP_FIRST]
+            del self._entries[oldest_of_the_last]
+            self._has_gaps = True
 
 
-class _Recorded(Iterator[T]):
-    def __init__(self, journal: GeneratorLog, items: Iterator[T]) -> None:
-        self._journal = journal
+class _Logged(Iterator[T]):
+    """An iterator whose calls go into a log. Unlike a generator, it can go on after one of them has raised."""
+
+    def __init__(self, log: GeneratorLog, items: Iterator[T]) -> None:
+        self._log = log
         self._items = items
 
     def __next__(self) -> T:
-        return self._journal.advance(self._items)
+        return self._log.advance(self._items)

@@ -2,93 +2,133 @@
 
 import copy
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypedDict, TypeVar
 
 import torch.utils.data
 
-from relight._data.generators import GENERATOR_TYPES, Generators
+from relight._data.generators import GENERATOR_TYPES, AnyGenerator, Generators
 
+T = TypeVar("T")
+
+# The attributes in which loaders and samplers keep the ones that they wrap.
 _LINKS = ("base_dataloader", "dataloader", "_dataloader", "loader", "_loader", "batch_sampler", "sampler")
+# Where an object with `set_epoch` may keep its epoch. Accelerate's loaders call it `iteration`.
+_EPOCH_ATTRIBUTES = ("epoch", "_epoch", "iteration")
 
 
-def has_state(value: Any) -> bool:
+class SourcesState(TypedDict):
+    """The stored form of `OrderSources`."""
+
+    states: list[Any]  # one for each source that has `state_dict`
+    epochs: list[int | None]  # one for each source that has `set_epoch`, or None if it doesn't show its epoch
+
+
+def has_state(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
-def tell_epoch(value: Any, epoch: int) -> None:
+def tell_epoch(value: object, epoch: int) -> None:
+    """Calls the `set_epoch` of a dataset or sampler, if it has one."""
     if hasattr(value, "set_epoch"):
         value.set_epoch(epoch)
 
 
-def attributes(value: Any) -> dict[str, Any]:
-    """An object's own attributes, without those that a wrapper forwards."""
-    return getattr(value, "__dict__", {})
-
-
 class OrderSources:
-    """Everything reachable from one sampler or loader, outermost first, and how it stood when the pass opened."""
+    """Everything that can be reached from one sampler or loader, and how it all stood when the pass opened.
 
-    def __init__(self, root: Any, dataset: Any = None) -> None:
-        self.all = list({id(part): part for part in _walk(root)}.values())
-        owned = (value for part in self.all for value in attributes(part).values() if _is_generator(value))
-        self.generators = Generators({id(generator): generator for generator in owned}.values())
+    A resume draws the pass again from its start. So in the middle of a pass, the state to store is the one from
+    when the pass opened, and this class keeps it.
+
+    Attributes:
+        all: The samplers and loaders, outermost first.
+        generators: The global generators, and those that the samplers and loaders hold as attributes.
+    """
+
+    def __init__(self, root: object, dataset: object = None) -> None:
+        """Finds the sources under `root`. Of `dataset`, only the epoch is set and stored."""
+        self.all = _distinct(_walk(root))
+        self.generators = Generators(_distinct(_generators_of(self.all)))
         # Asking a torch loader for its state would start it.
         self._stateful = [
-            part for part in self.all if has_state(part) and not isinstance(part, torch.utils.data.DataLoader)
+            source for source in self.all if has_state(source) and not isinstance(source, torch.utils.data.DataLoader)
         ]
-        self._with_epoch = [part for part in (*self.all, dataset) if hasattr(part, "set_epoch")]
-        self._at_opening: dict[str, Any] | None = None
+        self._with_epoch: list[Any] = [source for source in (*self.all, dataset) if hasattr(source, "set_epoch")]
+        self._at_opening: SourcesState | None = None
 
     def describe(self) -> str:
-        counts = len(self.generators.own), len(self._stateful), len(self._with_epoch)
-        return "{} generators, {} with state_dict, {} with set_epoch".format(*counts)
+        """Counts what has state. The text is part of a loader's stored setup, so its wording must stay."""
+        return (
+            f"{len(self.generators.own)} generators, {len(self._stateful)} with state_dict, "
+            f"{len(self._with_epoch)} with set_epoch"
+        )
 
     def set_epoch(self, epoch: int) -> None:
-        for part in self._with_epoch:
-            part.set_epoch(epoch)
+        for source in self._with_epoch:
+            source.set_epoch(epoch)
 
     def open(self) -> None:
-        """A pass is always drawn from its start, so one that was open before needs the parts as they were then."""
+        """Notes how the sources stand as a pass opens. If the pass was open before, puts them back as they were."""
         if self._at_opening is None:
             self._at_opening = self.state_dict()
         else:
             self._apply(self._at_opening)
 
     def close(self) -> None:
+        """Ends the pass, so that the sources' live state counts again."""
         self._at_opening = None
 
-    def state_dict(self) -> dict[str, Any]:
-        return self._at_opening or {
-            "states": [copy.deepcopy(part.state_dict()) for part in self._stateful],
-            "epochs": [_epoch_of(part) for part in self._with_epoch],
+    def state_dict(self) -> SourcesState:
+        if self._at_opening is not None:
+            return self._at_opening
+        return {
+            "states": [copy.deepcopy(source.state_dict()) for source in self._stateful],
+            "epochs": [_epoch_of(source) for source in self._with_epoch],
         }
 
-    def load_state_dict(self, state: dict[str, Any], *, opened: bool) -> None:
+    def load_state_dict(self, state: SourcesState, *, opened: bool) -> None:
+        """Gives the sources a stored state. `opened` says that it is from the opening of a pass that goes on."""
         self._apply(state)
         self._at_opening = state if opened else None
 
-    def _apply(self, state: dict[str, Any]) -> None:
-        epochs: Sequence[int | None] = state["epochs"]
-        for part, epoch in zip(self._with_epoch, epochs, strict=True):
+    def _apply(self, state: SourcesState) -> None:
+        for source, epoch in zip(self._with_epoch, state["epochs"], strict=True):
             if epoch is not None:
-                part.set_epoch(epoch)
-        for part, stored in zip(self._stateful, state["states"], strict=True):
-            part.load_state_dict(copy.deepcopy(stored))
+                source.set_epoch(epoch)
+        for source, stored in zip(self._stateful, state["states"], strict=True):
+            source.load_state_dict(copy.deepcopy(stored))
 
 
-def _walk(part: Any) -> Iterator[Any]:
-    if part is not None:
-        yield part
-        for link in _LINKS:
-            yield from _walk(attributes(part).get(link))
+def _own_attributes(value: object) -> dict[str, Any]:
+    """Returns an object's own attributes, without those that a wrapper forwards."""
+    return getattr(value, "__dict__", {})
 
 
-def _is_generator(value: Any) -> bool:
-    return isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom)
+def _walk(source: object) -> Iterator[Any]:
+    """Yields `source` and, depth first, all that it wraps. What is reached in two ways comes twice."""
+    if source is None:
+        return
+    yield source
+    for link in _LINKS:
+        yield from _walk(_own_attributes(source).get(link))
 
 
-def _epoch_of(part: Any) -> int | None:
-    # Accelerate's loaders call it `iteration`.
-    found = (getattr(part, name, None) for name in ("epoch", "_epoch", "iteration"))
-    return next((epoch for epoch in found if isinstance(epoch, int)), None)
+def _distinct(values: Iterable[T]) -> list[T]:
+    """Returns each object once, in the order in which they first come. Equal objects count as different."""
+    return list({id(value): value for value in values}.values())
+
+
+def _generators_of(sources: Iterable[object]) -> Iterator[AnyGenerator]:
+    for source in sources:
+        for value in _own_attributes(source).values():
+            # A `SystemRandom` has no state to read.
+            if isinstance(value, GENERATOR_TYPES) and not isinstance(value, random.SystemRandom):
+                yield value
+
+
+def _epoch_of(source: object) -> int | None:
+    for name in _EPOCH_ATTRIBUTES:
+        epoch = getattr(source, name, None)
+        if isinstance(epoch, int):
+            return epoch
+    return None

@@ -1,4 +1,4 @@
-"""`resumable` for torch's own loader: no skipped sample is read."""
+"""`resumable` for torch's own loader, which can go on without reading the samples that it skips."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import repeat
@@ -12,66 +12,91 @@ from relight._data.generators import read_state, write_state
 from relight._data.stateful_workers import StatefulWorkers
 from relight._data.stream_reader import Streamer, can_seek, log_replay, stream_notes
 from relight._data.worker_pool import WorkerPool
-from relight._data.wrapped_loader import GAPS, Wrapper
+from relight._data.wrapped_loader import Wrapper, gaps_note
 
 
 class Rebuilt(Wrapper):
-    """Does the work of a plain torch loader with our own workers, which report their state with each batch."""
+    """Does the work of a plain torch loader with our own workers, which report their state with each batch.
+
+    The torch loader only supplies the dataset, the sampler and the options, and is never iterated. A resume draws
+    the sampler again, skips the keys that were used, and gives each new worker the mark of the one it replaces.
+    """
 
     def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
         super().__init__(loader, checked=True)
-        self._streams = isinstance(loader.dataset, IterableDataset)
-        self._relay = StatefulWorkers(WorkerPool((Streamer if self._streams else PlainFetcher)(loader), loader))
-        self._seeds = b""
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        job = Streamer(loader) if self._is_stream else PlainFetcher(loader)
+        self._workers = StatefulWorkers(WorkerPool(job, loader))
+        # The state of the generator from which the workers' seed was drawn. It is empty until the first pass.
+        self._seed_state = b""
+        # Whether torch's loader would run this pass with the workers of an earlier one, and so draw no seed.
         self._reuses_workers = False
 
     def _place(self) -> dict[str, Any]:
         return {**super()._place(), **self._workers_state()}
 
     def _workers_state(self) -> dict[str, Any]:
-        return {"workers": self._relay.state_dict(), "seeds": self._seeds, "reuses_workers": self._reuses_workers}
+        return {
+            "workers": self._workers.state_dict(),
+            "seeds": self._seed_state,
+            "reuses_workers": self._reuses_workers,
+        }
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
         super()._go_to(state)
-        self._load_workers(state)
+        self._load_workers_state(state)
 
-    def _load_workers(self, state: Mapping[str, Any]) -> None:
-        self._relay.load_state_dict(state["workers"])
-        self._seeds, self._reuses_workers = state["seeds"], state["reuses_workers"]
+    def _load_workers_state(self, state: Mapping[str, Any]) -> None:
+        self._workers.load_state_dict(state["workers"])
+        self._seed_state = state["seeds"]
+        self._reuses_workers = state["reuses_workers"]
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
-        if self._streams:
+        if self._is_stream:
             return stream_notes(state["workers"])
-        return [GAPS.format("sampler")] if state["journal"]["gaps"] else []
+        if state["journal"]["gaps"]:
+            return [gaps_note("sampler")]
+        return []
 
     def _abandon(self) -> None:
-        self._relay.catch_up()
+        self._workers.catch_up()
 
     def _rewind(self) -> None:
         super()._rewind()
-        self._relay.rewind()
-        self._reuses_workers = bool(self._seeds) and self._loader.persistent_workers
+        self._workers.rewind()
+        has_started_workers = bool(self._seed_state)
+        self._reuses_workers = has_started_workers and self._loader.persistent_workers
 
     def _open(self) -> Iterator[Any]:
-        self._parts.open()
-        keys = self._journal.follow(self._draw_as_torch_does, self._relay.taken)
-        if self._streams and not can_seek(self._dataset):
-            log_replay(self._dataset, self.position)
-        seeds = torch.Generator(self._seed_source().device)
-        write_state(seeds, self._seeds)
-        return self._relay.open(repeat(None) if self._streams else keys, seeds)
+        self._sources.open()
+        # A stream has no use for the keys, but needs the workers' seed that is drawn along with them.
+        keys = self._generator_log.follow(self._draw_as_torch_does, skip=self._workers.taken)
+        if self._is_stream:
+            keys = repeat(None)
+            if not can_seek(self._dataset):
+                log_replay(self._dataset, self.position)
+        # The pool draws the workers' seed once more, so it gets a copy of the generator as it was for that draw.
+        seed_generator = torch.Generator(self._seed_source().device)
+        write_state(seed_generator, self._seed_state)
+        return self._workers.open(keys, seed_generator)
 
     def _seed_source(self) -> torch.Generator:
+        """Returns the generator from which torch's loader draws its workers' seed."""
         return self._loader.generator or torch.default_generator
 
     def _draw_as_torch_does(self) -> Iterator[Any]:
-        """Opens the sampler and draws the workers' seed in torch's order, so that every later draw stays the same."""
+        """Opens the sampler and draws the workers' seed in torch's order, so that every later draw stays the same.
+
+        Torch opens the sampler and draws the seed when it makes an iterator. One with workers then opens the sampler
+        a second time, and that is all that happens in the later passes of persistent workers.
+        """
         loader = self._loader
         sampler: Iterable[Any] = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        if not self._reuses_workers:
-            first = iter(sampler)
-            self._seeds = read_state(self._seed_source())
-            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-            if loader.num_workers == 0:
-                return first
+        if self._reuses_workers:
+            return iter(sampler)
+        keys = iter(sampler)
+        self._seed_state = read_state(self._seed_source())
+        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        if loader.num_workers == 0:
+            return keys
         return iter(sampler)

@@ -1,37 +1,48 @@
-"""`resumable` for any other loader: the pass is run again up to the position."""
+"""`resumable` for a loader whose workings we don't know: the pass is run again up to the position."""
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
+from torch.utils.data import DataLoader
 
 from relight._data.rebuilt_loader import Rebuilt
 from relight._data.stream_reader import log_replay
-from relight._data.worker_signals import sheltering
-from relight._data.wrapped_loader import GAPS, Wrapper
+from relight._data.worker_signals import protecting_workers
+from relight._data.wrapped_loader import Wrapper, gaps_note
 from relight._torch.loader_internals import delegate_passes, makes_batches_as_torch_does
 
 
-class Inner(Rebuilt):
-    """Does the work of a torch loader with persistent workers that sits inside a replayed one.
+class InnerLoader(Rebuilt):
+    """Does the work of a torch loader with persistent workers that sits inside a `Replayed` one.
 
-    Their generators run on from pass to pass, so a replay must start them as they were when the pass opened.
+    The generators of such workers run on from pass to pass, so a replay must start them as they were when the pass
+    opened. This class keeps that state.
     """
 
-    def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any]) -> None:
         super().__init__(loader)
         self._at_opening: dict[str, Any] | None = None
 
-    def origin(self) -> dict[str, Any]:
-        return self._at_opening or self._workers_state()
+    def replay_state(self) -> dict[str, Any]:
+        """Returns the workers' state from when the pass opened, or their current state between two passes."""
+        if self._at_opening is not None:
+            return self._at_opening
+        return self._workers_state()
 
-    def return_to(self, origin: dict[str, Any]) -> None:
+    def load_replay_state(self, state: dict[str, Any]) -> None:
+        """Has the next pass start with workers in a state that `replay_state` returned."""
         self.close()
-        self._load_workers(origin)
+        self._load_workers_state(state)
+
+    def return_to_opening(self) -> None:
+        """If a pass is open, has the next one start as that one did."""
+        if self._at_opening is not None:
+            self.load_replay_state(self._at_opening)
 
     def close(self) -> None:
+        """Ends the pass."""
         self._at_opening = None
         self._start_epoch(self.epoch)
 
@@ -42,45 +53,50 @@ class Inner(Rebuilt):
 
 
 class Replayed(Wrapper):
-    """Knows nothing of how the loader makes its batches, so it makes them again up to the position."""
+    """Iterates any loader, and resumes by making its batches again up to the position and throwing them away.
+
+    A replay can't bring back the generators of persistent workers. So wherever a plain torch loader inside has such
+    workers, an `InnerLoader` takes over its passes for as long as this object lives.
+    """
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        persistent = [each for each in self._inner if each.persistent_workers]
+        persistent = [each for each in self._torch_loaders if each.persistent_workers]
         taken_over = [each for each in persistent if makes_batches_as_torch_does(each)]
-        self._pools = [Inner(each) for each in taken_over]
-        for each, pool in zip(taken_over, self._pools, strict=True):
-            # Left in a cycle, the workers would wait for the garbage collector, which closes their queues too early.
-            weakref.finalize(self, delegate_passes(each, pool))
+        self._inner_loaders = [InnerLoader(each) for each in taken_over]
+        for torch_loader, inner in zip(taken_over, self._inner_loaders, strict=True):
+            hand_back = delegate_passes(torch_loader, inner)
+            # The two now refer to each other. Left like that, the workers would wait for the garbage collector,
+            # which closes their queues too early.
+            weakref.finalize(self, hand_back)
         self._loses_generators = len(taken_over) < len(persistent)
-        self._unsheltered = [each for each in self._inner if each.num_workers and each not in taken_over]
+        # These start workers by themselves, which don't ignore preemption signals as those of our pools do.
+        self._with_own_workers = [each for each in self._torch_loaders if each.num_workers and each not in taken_over]
 
     def _setup(self) -> dict[str, Any]:
-        return {**super()._setup(), "the number of loaders with persistent workers": len(self._pools)}
+        return {**super()._setup(), "the number of loaders with persistent workers": len(self._inner_loaders)}
 
     def _place(self) -> dict[str, Any]:
-        return {**super()._place(), "pools": [pool.origin() for pool in self._pools]}
+        return {**super()._place(), "pools": [inner.replay_state() for inner in self._inner_loaders]}
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
         super()._go_to(state)
-        for pool, origin in zip(self._pools, state["pools"], strict=True):
-            pool.return_to(origin)
+        for inner, stored in zip(self._inner_loaders, state["pools"], strict=True):
+            inner.load_replay_state(stored)
 
     def _abandon(self) -> None:
-        for pool in self._pools:
-            pool._abandon()
+        for inner in self._inner_loaders:
+            inner._abandon()
 
     def _rewind(self) -> None:
         super()._rewind()
-        for pool in self._pools:
-            pool.close()
+        for inner in self._inner_loaders:
+            inner.close()
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
         notes = []
-        # With torch's and Accelerate's samplers, draws in mid-pass only augment batches that a replay throws away.
-        known = all(type(part).__module__.startswith(("torch.", "accelerate.")) for part in self._parts.all)
-        if state["journal"]["gaps"] and not (known and self._is_map_style()):
-            notes.append(GAPS.format("loader"))
+        if state["journal"]["gaps"] and not self._gaps_are_harmless():
+            notes.append(gaps_note("loader"))
         if state["epoch"] > 0 and self._loses_generators:
             notes.append(
                 f"the persistent workers inside {type(self._loader).__name__} start with new generators, so random "
@@ -88,31 +104,46 @@ class Replayed(Wrapper):
             )
         return notes
 
+    def _gaps_are_harmless(self) -> bool:
+        """Whether the draws in the middle of a pass only augment batches that a replay throws away.
+
+        That holds for torch's and Accelerate's samplers, whose order is settled when the pass opens.
+        """
+        modules = [type(source).__module__ for source in self._sources.all]
+        all_are_known = all(module.startswith(("torch.", "accelerate.")) for module in modules)
+        return all_are_known and self._is_map_style()
+
     def _open(self) -> Iterator[Any]:
-        self._parts.open()
-        for pool in self._pools:
-            if pool._at_opening:
-                pool.return_to(pool.origin())
+        self._sources.open()
+        for inner in self._inner_loaders:
+            inner.return_to_opening()
         log_replay(self._loader if self._dataset is None else self._dataset, self.position)
-        return self._journal.follow(lambda: _Sheltered(self._loader, self._unsheltered), self._journal.calls)
+        # Every batch in the log was handed over, so a replay skips them all.
+        return self._generator_log.follow(self._start_batches, skip=self._generator_log.calls)
+
+    def _start_batches(self) -> Iterator[Any]:
+        return _ProtectedBatches(self._loader, self._with_own_workers)
 
 
-class _Sheltered(Iterator[Any]):
-    """A wrapped loader may start its workers in `iter`, or only in the first `next`."""
+class _ProtectedBatches(Iterator[Any]):
+    """The batches of a wrapped loader, whose workers are made to ignore preemption signals.
 
-    def __init__(self, loader: Iterable[Any], inner: list[Any]) -> None:
-        self._waiting = inner
-        with self._sheltering():
+    Such a loader may start its workers in `iter`, or only in the first `next`, so both calls are covered.
+    """
+
+    def __init__(self, loader: Iterable[Any], torch_loaders: list[DataLoader[Any]]) -> None:
+        self._may_start_workers = torch_loaders
+        with self._protecting_new_workers():
             self._batches = iter(loader)
 
     def __next__(self) -> Any:
-        with self._sheltering():
-            self._waiting = []
+        with self._protecting_new_workers():
+            self._may_start_workers = []
             return next(self._batches)
 
     @contextmanager
-    def _sheltering(self) -> Iterator[None]:
+    def _protecting_new_workers(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for loader in self._waiting:
-                stack.enter_context(sheltering(loader))
+            for torch_loader in self._may_start_workers:
+                stack.enter_context(protecting_workers(torch_loader))
             yield

@@ -1,7 +1,9 @@
-"""Workers that have state of their own.
+"""Saves and restores workers that have state of their own, such as generators or a place in a stream.
 
 Each reply carries a mark: the worker's state after that batch. The mark is kept when the batch is handed over, so
 prefetching doesn't show in a checkpoint. A pass opens with one task for each worker, which can bring its mark back.
+
+`StatefulJob` is the side in the workers, and `StatefulWorkers` the side in the training process.
 """
 
 from abc import ABC, abstractmethod
@@ -19,111 +21,172 @@ Mark = dict[str, Any]
 
 @dataclass(frozen=True)
 class Begin:
+    """The task with which a worker opens a pass.
+
+    Attributes:
+        mark: The state to take on, or None if the worker goes on from the state that it has.
+        midway: Whether the mark is from this pass, and not from the end of the one before.
+        epoch: The epoch to tell the dataset, if any.
+        seed: What to seed each sample from, or None to leave the generators as they are.
+    """
+
     mark: Mark | None
-    """The state to take on, for a worker that doesn't have it already."""
     midway: bool
-    """Whether the mark is from this pass, and not from the end of the one before."""
     epoch: int | None
-    key: int | None
-    """What to seed each sample from, if at all."""
+    seed: int | None
 
 
 @dataclass(frozen=True)
 class Fetch:
+    """The task of reading one batch.
+
+    Attributes:
+        number: How many such tasks come before it in the pass, for all workers together.
+        keys: What the sampler gave for the batch, or None for a stream.
+    """
+
     number: int
     keys: Any
 
 
 @dataclass(frozen=True)
 class Receipt:
+    """A worker's mark after a task, and the task's number if it was a `Fetch`.
+
+    Torch doesn't look inside a class that it doesn't know, so `pin_memory` pins the batch and not the mark.
+    """
+
     number: int
     mark: Mark
 
 
 class StatefulJob(WorkerJob, ABC):
-    def __getitem__(self, task: Begin | Fetch | None) -> Any:
+    """A job that reports its state with every reply, and can take that state on again."""
+
+    def __getitem__(self, task: Begin | Fetch | None) -> tuple[list[Any], Receipt] | Receipt:
+        """Does a task. A task of None only asks for the mark."""
         if isinstance(task, Fetch):
-            # A receipt is opaque to torch, which therefore pins the batch and not the mark.
-            return self.fetch(task.keys), Receipt(task.number, self.mark())
+            batches = self.fetch(task.keys)
+            return batches, Receipt(task.number, self.mark())
         if task is not None:
             self.begin(task)
         return Receipt(0, self.mark())
 
     @abstractmethod
-    def begin(self, task: Begin) -> None: ...
+    def begin(self, task: Begin) -> None:
+        """Opens a pass, from the task's mark if it has one."""
 
     @abstractmethod
     def fetch(self, keys: Any) -> list[Any]:
-        """One batch, or none if this worker has run out."""
+        """Returns a list of one batch, or an empty list if this worker has run out."""
 
     @abstractmethod
-    def mark(self) -> Mark: ...
+    def mark(self) -> Mark:
+        """Returns this worker's state. A worker that has run out says so with a true value under `ended`."""
 
 
 class StatefulWorkers:
-    """The training process's side: the latest mark of each worker, and whose turn it is."""
+    """Runs a `StatefulJob` in a pool, and owns the latest mark of each worker and the count of whose turn it is.
 
-    def __init__(self, workers: WorkerPool) -> None:
-        self._workers = workers
-        self._marks: list[Mark | None] = [None] * workers.count
+    Attributes:
+        taken: How many `Fetch` tasks of this pass have had their reply taken. Prefetched ones don't count.
+    """
+
+    def __init__(self, pool: WorkerPool) -> None:
+        self._pool = pool
+        self._marks = self._no_marks()
+        # Whether the marks are from the current pass.
         self._midway = False
+        # Whether the marks come from a checkpoint, so that no worker has them yet.
         self._restored = False
         self.taken = 0
 
     def open(
-        self, keys: Iterable[Any], generator: torch.Generator, epoch: int | None = None, key: int | None = None
+        self, keys: Iterable[Any], generator: torch.Generator, epoch: int | None = None, seed: int | None = None
     ) -> Iterator[Any]:
-        """The batches for `keys`, which start at task number `taken`."""
-        workers = self._workers.count
-        marks = self._marks if self._midway or self._restored else [None] * workers
-        begins = [
-            Begin(mark, self._midway, epoch, None if key is None else key + number) for number, mark in enumerate(marks)
-        ]
-        # Torch always starts with worker 0, so those whose turn has passed sit one round out.
-        idle = [None] * (self.taken % workers)
-        replies = self._workers.run(chain(begins, idle, map(Fetch, count(self.taken), keys)), generator)
-        self._marks = [receipt.mark for receipt in islice(replies, workers + len(idle))][:workers]
-        self._midway, self._restored = True, False
+        """Opens the pass in every worker, and returns the batches that are left in it.
+
+        Args:
+            keys: The keys of each batch, from task number `taken` on.
+            generator: What new workers are seeded from.
+            epoch: The epoch to tell each worker's dataset, if any.
+            seed: What the workers seed each sample from, if at all.
+        """
+        begins = self._begin_tasks(epoch, seed)
+        # Torch always starts with worker 0, so the workers whose turn has passed sit one round out.
+        idle = [None] * (self.taken % self._pool.count)
+        fetches = map(Fetch, count(self.taken), keys)
+        replies = self._pool.run(chain(begins, idle, fetches), generator)
+        receipts = list(islice(replies, len(begins) + len(idle)))
+        self._marks = [receipt.mark for receipt in receipts[: len(begins)]]
+        self._midway = True
+        self._restored = False
         return _Batches(self, replies)
 
     def catch_up(self) -> None:
-        """Persistent workers finish what they prefetched for an abandoned pass, and go on from there."""
-        if self._midway and self._workers.waiting:
-            receipts = self._workers.run(iter([None] * self._workers.count), torch.Generator())
+        """Asks persistent workers for their marks as a pass is abandoned.
+
+        They finish what they had prefetched and go on from there, so the marks that were handed over are stale.
+        """
+        if self._midway and self._pool.has_persistent_workers:
+            requests = [None] * self._pool.count
+            receipts = self._pool.run(iter(requests), torch.Generator())
             self._marks = [receipt.mark for receipt in receipts]
 
     def rewind(self) -> None:
-        self._midway, self.taken = False, 0
-        if not self._workers.last_across_passes:
-            self._marks = [None] * self._workers.count
+        """Ends the pass. The marks are kept only if the workers carry their state into the next one."""
+        self._midway = False
+        self.taken = 0
+        if not self._pool.keeps_state_across_passes:
+            self._marks = self._no_marks()
 
     def state_dict(self) -> dict[str, Any]:
         return {"marks": list(self._marks), "midway": self._midway, "taken": self.taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._workers.stop()
-        self._marks, self._midway, self.taken = list(state["marks"]), state["midway"], state["taken"]
+        self._pool.stop()
+        self._marks = list(state["marks"])
+        self._midway = state["midway"]
+        self.taken = state["taken"]
         self._restored = True
 
     def accept(self, receipt: Receipt) -> None:
-        self._marks[receipt.number % len(self._marks)] = receipt.mark
+        """Keeps the mark of a batch that is being handed over."""
+        worker = receipt.number % len(self._marks)
+        self._marks[worker] = receipt.mark
         self.taken = receipt.number + 1
 
     def exhausted(self) -> bool:
+        """Whether every worker has come to the end of its stream."""
         return all(mark and mark.get("ended") for mark in self._marks)
+
+    def _no_marks(self) -> list[Mark | None]:
+        return [None] * self._pool.count
+
+    def _begin_tasks(self, epoch: int | None, seed: int | None) -> list[Begin]:
+        workers_need_marks = self._midway or self._restored
+        marks = self._marks if workers_need_marks else self._no_marks()
+        tasks = []
+        for worker, mark in enumerate(marks):
+            worker_seed = None if seed is None else seed + worker
+            tasks.append(Begin(mark, self._midway, epoch, worker_seed))
+        return tasks
 
 
 class _Batches(Iterator[Any]):
-    """Not a generator, so that a loop can go on after a bad sample's error as it can with torch's loader."""
+    """The batches in the workers' replies.
 
-    def __init__(self, relay: StatefulWorkers, replies: Iterator[Any]) -> None:
-        self._relay = relay
+    It is not a generator, so that a loop can go on after a bad sample's error, as it can with torch's loader.
+    """
+
+    def __init__(self, workers: StatefulWorkers, replies: Iterator[tuple[list[Any], Receipt]]) -> None:
+        self._workers = workers
         self._replies = replies
 
     def __next__(self) -> Any:
-        while not self._relay.exhausted():
+        while not self._workers.exhausted():
             batches, receipt = next(self._replies)
-            self._relay.accept(receipt)
+            self._workers.accept(receipt)
             if batches:
                 return batches[0]
         raise StopIteration

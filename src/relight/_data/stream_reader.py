@@ -2,7 +2,6 @@
 
 import copy
 import logging
-from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch.utils.data
 
-from relight._data.generators import GLOBAL, derive, seed_sample
+from relight._data.generators import GLOBAL, derive_seed, seed_sample
 from relight._data.order_sources import has_state, tell_epoch
 from relight._data.stateful_workers import Begin, Mark, StatefulJob
 from relight._state.hf_datasets import forget_loaded_state, has_shuffle_buffer
@@ -19,12 +18,13 @@ from relight._state.hf_datasets import forget_loaded_state, has_shuffle_buffer
 _log = logging.getLogger("relight")
 
 
-def can_seek(dataset: Any) -> bool:
+def can_seek(dataset: object) -> bool:
     """Whether the dataset's own state is enough to resume from."""
     return has_state(dataset) and not has_shuffle_buffer(dataset)
 
 
-def log_replay(source: Any, batches: int) -> None:
+def log_replay(source: object, batches: int) -> None:
+    """Tells the user that `batches` of a dataset or loader will be read again, which may take long."""
     if batches:
         _log.warning(
             "Replaying %d batches of %s to find the loader's place, as it has no state_dict() that tells it exactly.",
@@ -35,34 +35,56 @@ def log_replay(source: Any, batches: int) -> None:
 
 @dataclass
 class _Place:
-    """The dataset's state at some batch, and how many fetches followed. With no state, they count from the start."""
+    """Where one worker is in its stream: a state of the dataset, and how many fetches have followed it.
+
+    Its fields make up the worker's mark, so they are stored in checkpoints.
+
+    Attributes:
+        state: The dataset's state after some batch of this pass. It is None before the first batch, and for a
+            dataset that can't seek.
+        since: The number of fetches since `state`, or since the start of the pass if there is none.
+        fetched: The number of fetches in this pass.
+        ended: Whether the stream has run out.
+        earlier: The last state of the pass before, which may hold a count of epochs. It is kept until there is a
+            `state` from this pass.
+        inherited: Whether the pass before was abandoned, so that the dataset may or may not go on from there. It
+            too is kept until there is a `state`.
+        opening: The dataset's state when this pass opened, which is its last if the pass is shorter than a batch.
+        opened_with: The global generators when this pass opened. It is empty if samples are seeded one by one.
+        generators: A worker's global generators when the mark was made. It is empty in that case too.
+    """
 
     state: Any = None
     since: int = 0
     fetched: int = 0
     ended: bool = False
     earlier: Any = None
-    """Until there is a state from this pass: the last one of the pass before, which may hold a count of epochs."""
     inherited: bool = False
-    """Until then too: whether the pass before was abandoned, so that this one may or may not go on from there."""
     opening: Any = None
-    """The state when this pass opened, which is its last one if the pass is shorter than a batch."""
     opened_with: list[bytes] = field(default_factory=list)
     generators: list[bytes] = field(default_factory=list)
 
     def last_state(self) -> Any:
+        """Returns the dataset's last state before the end of the pass, or None if the pass hasn't ended."""
         if not self.ended:
             return None
-        return self.opening if self.state is None else self.state
+        if self.state is None:
+            return self.opening
+        return self.state
 
     def was_abandoned(self) -> bool:
+        """For a pass that is over, whether it left the dataset's state somewhere in the middle."""
         return self.state is not None and not self.ended
 
 
-def stream_notes(relay: Mapping[str, Any]) -> list[str]:
-    """Why a resume from this state of a `Relay` of `Streamer`s may not be exact."""
-    places = [_Place(**mark) for mark in relay["marks"] if mark]
-    if not any(place.inherited if relay["midway"] else place.was_abandoned() for place in places):
+def stream_notes(workers: Mapping[str, Any]) -> list[str]:
+    """Returns why a resume may not be exact, given the state of the `StatefulWorkers` that run a `Streamer`."""
+    places = [_Place(**mark) for mark in workers["marks"] if mark]
+    if workers["midway"]:
+        follows_abandoned_pass = any(place.inherited for place in places)
+    else:
+        follows_abandoned_pass = any(place.was_abandoned() for place in places)
+    if not follows_abandoned_pass:
         return []
     return [
         "the pass before was abandoned and a copy of the dataset had given no batch since, so that copy starts "
@@ -71,97 +93,125 @@ def stream_notes(relay: Mapping[str, Any]) -> list[str]:
 
 
 class Streamer(StatefulJob):
+    """Reads batches from one worker's copy of an iterable dataset, and owns the iterator over it and its place.
+
+    To find a place again, it loads the dataset's state if there is one, and repeats the fetches that followed.
+    For a `relight.DataLoader` it seeds the global generators before each sample. For `resumable` it gets no seed,
+    and their states are part of the place instead.
+    """
+
     def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
         super().__init__(loader)
-        self.seeks = can_seek(self.dataset)
-        self._size = loader.batch_size or 1
-        self._shortest = self._size if loader.drop_last else 1
-        self._key: int | None = None
+        self._can_seek = can_seek(self.dataset)
+        self._batch_size = loader.batch_size or 1
+        self._shortest_batch = self._batch_size if loader.drop_last else 1
+        self._seed: int | None = None
         self._place = _Place()
         self._samples: Iterator[Any] = iter(())
 
     def begin(self, task: Begin) -> None:
-        self._key = None if task.key is None else derive(task.key)
+        self._seed = None if task.seed is None else derive_seed(task.seed)
+        # With a mark, this copy of the dataset hasn't been through what the mark describes, and must catch up.
+        has_mark = task.mark is not None
         known = self._place if task.mark is None else _Place(**task.mark)
         earlier = known.earlier if task.midway else known.last_state()
-        if task.mark is not None and earlier is not None:
+        if has_mark and earlier is not None:
             self._end_earlier_pass(earlier)
         forget_loaded_state(self.dataset)
         if task.epoch is not None:
             tell_epoch(self.dataset, task.epoch)
         if task.midway:
             self._seek(known)
-        if task.mark is not None and known.generators:
+        if has_mark and known.generators:
             GLOBAL.set(known.generators)
         if not task.midway:
-            self._place = _Place(earlier=earlier, opened_with=GLOBAL.get() if self._key is None else [])
-            with self._own_generators():
-                self._open()
-            self._place.inherited = known.was_abandoned()
-            self._place.opening = self._dataset_state() if self.seeks else None
+            self._start_pass(earlier, inherited=known.was_abandoned())
 
     def fetch(self, keys: None) -> list[Any]:
-        if self._place.ended:
-            return []
-        with self._own_generators():
-            batches = self._read()
         place = self._place
+        if place.ended:
+            return []
+        with self._sparing_the_training_loop():
+            batches = self._read_batch()
         place.since += 1
         # A state taken after the end could mean "all read" or "start again", depending on the dataset.
-        if self.seeks and not place.ended:
-            self._place = _Place(self._dataset_state(), fetched=place.fetched, opened_with=place.opened_with)
+        if self._can_seek and not place.ended:
+            self._place = _Place(state=self._dataset_state(), fetched=place.fetched, opened_with=place.opened_with)
         return batches
 
     def mark(self) -> Mark:
-        return {**vars(self._place), "generators": GLOBAL.get() if self.in_worker and self._key is None else []}
+        generators_are_state = self.in_worker and self._seed is None
+        generators = GLOBAL.get() if generators_are_state else []
+        return {**vars(self._place), "generators": generators}
 
     def __getstate__(self) -> dict[str, Any]:
+        # The dataset's iterator is usually a generator, which can't be pickled.
         return {**self.__dict__, "_samples": iter(())}
 
-    def _dataset_state(self) -> Any:
-        return copy.deepcopy(self.dataset.state_dict())
-
-    def _own_generators(self) -> AbstractContextManager[None]:
-        return nullcontext() if self.in_worker or self._key is None else GLOBAL.borrowed()
-
-    def _seed(self, purpose: str, position: int) -> None:
-        if self._key is not None:
-            seed_sample(derive(self._key, purpose), position)
-
-    def _open(self) -> None:
-        self._seed("open", 0)
-        self._samples = iter(self.dataset)
-
-    def _read(self) -> list[Any]:
-        place, samples = self._place, []
-        start = place.fetched * self._size
-        place.fetched += 1
-        for position in range(start, start + self._size):
-            self._seed("sample", position)
-            try:
-                samples.append(next(self._samples))
-            except StopIteration:
-                place.ended = True
-                break
-        if len(samples) < self._shortest:
-            return []
-        self._seed("collate", start)
-        return [self.collate(samples if self.batched else samples[0])]
+    def _start_pass(self, earlier: Any, inherited: bool) -> None:
+        """Opens the stream at its start. The arguments become the fields of `_Place` with the same names."""
+        opened_with = GLOBAL.get() if self._seed is None else []
+        self._place = _Place(earlier=earlier, opened_with=opened_with)
+        with self._sparing_the_training_loop():
+            self._open_stream()
+        self._place.inherited = inherited
+        if self._can_seek:
+            self._place.opening = self._dataset_state()
 
     def _seek(self, place: _Place) -> None:
+        """Opens the stream at a place in the middle of a pass."""
         with GLOBAL.borrowed():
             if place.opened_with:
                 GLOBAL.set(place.opened_with)
             if place.state is not None:
                 self.dataset.load_state_dict(copy.deepcopy(place.state))
             self._place = _Place(fetched=place.fetched - place.since)
-            self._open()
+            self._open_stream()
             for _ in range(place.since):
-                self._read()
+                self._read_batch()
         self._place = place
 
     def _end_earlier_pass(self, state: Any) -> None:
-        """Less than a batch was left after `state`. Reading it lets the dataset do whatever it does at its end."""
+        """Takes the dataset through the end of the pass before, so that it does whatever it does there.
+
+        `state` is the last one of that pass, so less than a batch is left to read.
+        """
         with GLOBAL.borrowed():
             self.dataset.load_state_dict(copy.deepcopy(state))
-            deque(islice(self.dataset, self._size), maxlen=0)
+            for _ in islice(self.dataset, self._batch_size):
+                pass
+
+    def _open_stream(self) -> None:
+        self._seed_generators("open", 0)
+        self._samples = iter(self.dataset)
+
+    def _read_batch(self) -> list[Any]:
+        """Returns a list of one batch, or an empty list if the stream ends before it has given enough samples."""
+        place = self._place
+        start = place.fetched * self._batch_size
+        place.fetched += 1
+        samples = []
+        for position in range(start, start + self._batch_size):
+            self._seed_generators("sample", position)
+            try:
+                samples.append(next(self._samples))
+            except StopIteration:
+                place.ended = True
+                break
+        if len(samples) < self._shortest_batch:
+            return []
+        self._seed_generators("collate", start)
+        return [self.collate(samples if self.batched else samples[0])]
+
+    def _dataset_state(self) -> Any:
+        return copy.deepcopy(self.dataset.state_dict())
+
+    def _seed_generators(self, purpose: str, position: int) -> None:
+        if self._seed is not None:
+            seed_sample(derive_seed(self._seed, purpose), position)
+
+    def _sparing_the_training_loop(self) -> AbstractContextManager[None]:
+        """Borrows the global generators if the block will seed them and they are the training loop's."""
+        if self.in_worker or self._seed is None:
+            return nullcontext()
+        return GLOBAL.borrowed()

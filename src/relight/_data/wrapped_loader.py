@@ -1,4 +1,4 @@
-"""What the two kinds of `resumable` loader share."""
+"""What the two kinds of `resumable` loader, `Rebuilt` and `Replayed`, share."""
 
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -13,42 +13,72 @@ from relight._data.loader import Loader
 from relight._data.order_sources import OrderSources
 from relight._data.worker_pool import require_order
 
-GAPS = (
-    "the {} shared the global generators with the training loop for too long to be replayed draw for draw, so an "
-    "order that depends on them differs; give it a generator of its own, or use relight.DataLoader"
-)
+
+def gaps_note(culprit: str) -> str:
+    """Returns the note for a `GeneratorLog` that had to drop entries. `culprit` is what drew the numbers."""
+    return (
+        f"the {culprit} shared the global generators with the training loop for too long to be replayed draw for "
+        "draw, so an order that depends on them differs; give it a generator of its own, or use relight.DataLoader"
+    )
 
 
 class Wrapper(Loader):
-    """Keeps what lives in the training process: the samplers, their generators, and what a pass drew from those."""
+    """A loader around one that someone else built, whose batches and random draws it leaves as they are.
+
+    It keeps the part of the place that lives in the training process: the samplers, their generators, and the log of
+    what the pass drew from those. The name of each subclass is stored in checkpoints, so it must stay.
+    """
 
     def __init__(self, loader: Any, *, checked: bool = False) -> None:
+        """`checked` says that the log follows a sampler's keys and not batches, so that it can check a replay."""
         super().__init__(loader)
-        self._dataset = getattr(loader, "dataset", None)
-        self._parts = OrderSources(loader, self._dataset)
-        self._journal = GeneratorLog(self._parts.generators, checked=checked)
-        # Accelerate's loaders claim to be torch's, and keep a real one inside.
-        self._inner = [part for part in self._parts.all if issubclass(type(part), torch.utils.data.DataLoader)]
-        for inner in self._inner:
-            require_order(inner)
+        self._dataset: Any = getattr(loader, "dataset", None)
+        self._sources = OrderSources(loader, self._dataset)
+        self._generator_log = GeneratorLog(self._sources.generators, checked=checked)
+        # Accelerate's loaders keep a real one inside, and claim to be torch's themselves, which fools `isinstance`.
+        self._torch_loaders: list[torch.utils.data.DataLoader[Any]] = [
+            source for source in self._sources.all if issubclass(type(source), torch.utils.data.DataLoader)
+        ]
+        for torch_loader in self._torch_loaders:
+            require_order(torch_loader)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def set_epoch(self, epoch: int) -> None:
-        """Also tells the samplers and the dataset, which otherwise stay at the epoch that the script gives them."""
+        """Moves to the start of another epoch, and passes the epoch on to the samplers and the dataset.
+
+        Their epochs don't move by themselves, just as with the bare loader. In the middle of the current epoch this
+        does nothing, so a loop that calls it before each pass keeps a restored place.
+
+        Args:
+            epoch: The 0-based number of the epoch.
+
+        Raises:
+            ValueError: `epoch` is negative.
+
+        Example:
+            sampler = torch.utils.data.DistributedSampler(dataset, num_replicas=1, rank=0)
+            loader = relight.resumable(torch.utils.data.DataLoader(dataset, batch_size=4, sampler=sampler))
+            while loader.epoch < 2:
+                loader.set_epoch(loader.epoch)
+                for batch in loader:
+                    train_on(batch)
+        """
         super().set_epoch(epoch)
         if self.position == 0:
-            self._parts.set_epoch(epoch)
+            self._sources.set_epoch(epoch)
 
     def _setup(self) -> dict[str, Any]:
+        is_distributed = dist.is_available() and dist.is_initialized()
+        batch_sampler = getattr(self._loader, "batch_sampler", None)
         return {
             "kind": f"a resumable() loader, {type(self).__name__.lower()}",
-            "the number of ranks": dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1,
-            "num_workers": sum(inner.num_workers for inner in self._inner),
-            "batch_size": getattr(getattr(self._loader, "batch_sampler", None), "batch_size", None),
-            "the dataset's length": len(self._dataset) if self._is_map_style() else None,  # type: ignore[arg-type]
-            "what it is made of": self._parts.describe(),
+            "the number of ranks": dist.get_world_size() if is_distributed else 1,
+            "num_workers": sum(torch_loader.num_workers for torch_loader in self._torch_loaders),
+            "batch_size": getattr(batch_sampler, "batch_size", None),
+            "the dataset's length": len(self._dataset) if self._is_map_style() else None,
+            "what it is made of": self._sources.describe(),
         }
 
     def _is_map_style(self) -> bool:
@@ -56,17 +86,17 @@ class Wrapper(Loader):
 
     def _place(self) -> dict[str, Any]:
         return {
-            "parts": self._parts.state_dict(),
-            "generators": [read_state(generator) for generator in self._parts.generators.own],
-            "journal": self._journal.state_dict(),
+            "parts": self._sources.state_dict(),
+            "generators": [read_state(generator) for generator in self._sources.generators.own],
+            "journal": self._generator_log.state_dict(),
         }
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
-        self._journal.load_state_dict(state["journal"])
-        self._parts.load_state_dict(state["parts"], opened=self._journal.calls > 0)
-        for generator, stored in zip(self._parts.generators.own, state["generators"], strict=True):
+        self._generator_log.load_state_dict(state["journal"])
+        self._sources.load_state_dict(state["parts"], opened=self._generator_log.calls > 0)
+        for generator, stored in zip(self._sources.generators.own, state["generators"], strict=True):
             write_state(generator, stored)
 
     def _rewind(self) -> None:
-        self._parts.close()
-        self._journal.clear()
+        self._sources.close()
+        self._generator_log.clear()
