@@ -1,11 +1,12 @@
-"""Recognises another tool's checkpoint by its content."""
+"""Recognises another tool's checkpoint by its content, and opens it."""
 
 import re
 from collections.abc import Mapping
 
 from relight._base.errors import CheckpointError, CheckpointNotFoundError, UnsupportedFormatError
 from relight._base.memory import collector_paused
-from relight._foreign.files.file_kinds import HEAD, read_file
+from relight._base.text import shorten
+from relight._foreign.files.file_kinds import HEAD_SIZE, read_file
 from relight._foreign.files.safetensors import Weights, is_safetensors
 from relight._foreign.limits import parsing
 from relight._foreign.pickles.plain_tree import unwrapped
@@ -14,58 +15,64 @@ from relight._foreign.tools import accelerate, dcp, fairseq, handwritten, lightn
 from relight._source.source import Source
 from relight._storage import Entry, Folder
 
-# Each gives None for what isn't its own. Lightning has timm's keys too, and Accelerate has a model.safetensors.
-_FOLDERS = (dcp.open_folder, accelerate.open_folder, pretrained.open_folder)
-_DICTS = (lightning.layout, fairseq.layout, timm.layout)
+# These are tried in order, and each returns None for a checkpoint that its tool didn't write. The order matters:
+# Accelerate's folder has a model.safetensors too, and Lightning's dict can have timm's keys too.
+_FOLDER_OPENERS = (dcp.open_folder, accelerate.open_folder, pretrained.open_folder)
+_DICT_ARRANGERS = (lightning.layout, fairseq.arrange, timm.arrange)
 
-_CANDIDATE = re.compile(r".*\.(pt|pth|tar|ckpt|bin|pkl|safetensors|index\.json)")
+_CHECKPOINT_FILE = re.compile(r".*\.(pt|pth|tar|ckpt|bin|pkl|safetensors|index\.json)")
 
 
 @collector_paused()
 def open_foreign(folder: Folder) -> Source:
-    """Opens the file or folder that `folder` names, which isn't relight's."""
+    """Opens the file or folder that `folder` names, which the caller has found not to be relight's."""
     parent = folder.parent()
     entry = parent.stat(folder.name) if folder.name else None
     if entry and not entry.is_folder:
         return _open_file(parent, folder.name)
     entries = folder.entries()
-    for open_folder in _FOLDERS:
+    for open_folder in _FOLDER_OPENERS:
         if source := open_folder(folder, entries):
             return source
-    raise _no_checkpoint(folder, entries)
+    raise _no_checkpoint_error(folder, entries)
 
 
 def _open_file(folder: Folder, name: str) -> Source:
+    """Opens one file. A file that is only a piece or an index of a checkpoint stands for that whole checkpoint."""
     if name == dcp.METADATA or name.endswith(".distcp"):
         return open_foreign(folder)
     if name.endswith(".json") and _is_index(folder, name):
         return pretrained.open_weights(folder, folder.entries(), name)
-    path, loaded = folder.path_of(name), read_file(folder, name)
+    path = folder.path_of(name)
+    file = read_file(folder, name)
     with parsing(path):
-        layout = _layout(loaded.value)
-    return ForeignSource(path, layout, pretrained.as_loaded(loaded.value), [loaded])
+        arrangement = _arrange(file.value)
+    return ForeignSource(path, arrangement, pretrained.as_loaded(file.value), [file])
 
 
 def _is_index(folder: Folder, name: str) -> bool:
-    head = folder.read(name, HEAD)
+    head = folder.read(name, HEAD_SIZE)
+    # A safetensors file starts with the length of its header, whose first byte can happen to be a brace.
     return head.lstrip().startswith(b"{") and not is_safetensors(head)
 
 
-def _layout(value: object) -> Arrangement:
+def _arrange(value: object) -> Arrangement:
+    """Finds the components in a file's value, by the keys of the tool that wrote it or else by common habits."""
     if isinstance(value, Weights):
-        return pretrained.layout(value)
-    if isinstance(stored := unwrapped(value), dict):
-        for recognise in _DICTS:
-            if layout := recognise(stored):
-                return layout
-    return handwritten.layout(value, "torch")
+        return pretrained.arrange(value)
+    stored = unwrapped(value)
+    if isinstance(stored, dict):
+        for arrange in _DICT_ARRANGERS:
+            if arrangement := arrange(stored):
+                return arrangement
+    return handwritten.arrange(value, "torch")
 
 
-def _no_checkpoint(folder: Folder, entries: Mapping[str, Entry]) -> CheckpointError:
+def _no_checkpoint_error(folder: Folder, entries: Mapping[str, Entry]) -> CheckpointError:
     names = sorted(name for name in entries if not name.startswith("."))
     if not names:
         return CheckpointNotFoundError(f"There is no checkpoint at {folder}. Check the path.")
-    likely = [name for name in names if entries[name].is_folder or _CANDIDATE.fullmatch(name)]
-    shown = ", ".join((likely or names)[:8]) + (", ..." if len(likely or names) > 8 else "")
+    likely = [name for name in names if entries[name].is_folder or _CHECKPOINT_FILE.fullmatch(name)]
+    shown = shorten(likely or names)
     advice = "Give the path of the one that you want" if likely else "Check the path"
     return UnsupportedFormatError(f"{folder} is not itself a checkpoint: it is a folder of {shown}. {advice}.")

@@ -1,4 +1,7 @@
-"""What another tool's file may ask of us, and the error for one that can't be understood. See docs/other-formats.md."""
+"""The limits on what another tool's file may ask of us, and the error for a file that can't be understood.
+
+docs/other-formats.md lists the limits for users.
+"""
 
 import contextlib
 import struct
@@ -14,25 +17,30 @@ MAX_PICKLE = 2 << 30  # bytes
 MAX_HEADER = 100 << 20  # bytes of JSON, or of a zip's directory
 MAX_DIMENSIONS = 64
 MAX_REPEATS = 5_000_000  # values that a component gains when everything it shares is written out
+_MAX_EXTENT = 1 << 58  # elements, chosen so that a stride in bytes still fits 64 bits
 
 
 def max_expansion(stored: int) -> int:
-    """How many bytes may come of `stored` bytes, through views that repeat elements or a compressed pickle."""
+    """Returns how many bytes `stored` bytes may grow to, through views that repeat elements or through inflation."""
     return 64 * stored + (256 << 20)
 
 
 def checked_shape(sizes: Any) -> Shape:
+    """Returns sizes from a file as a shape, or raises ValueError if no tensor could have that shape."""
     if len(sizes) > MAX_DIMENSIONS:
         raise ValueError(f"a tensor has more than {MAX_DIMENSIONS} dimensions")
     extent = 1
-    for n in sizes:
-        # Even an empty tensor needs strides that fit 64 bits.
-        if type(n) is not int or n < 0 or (extent := extent * (n or 1)) >= 1 << 58:
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            raise ValueError("a tensor has an impossible shape")
+        extent *= size or 1  # An empty tensor has strides too, so a size of 0 excuses nothing.
+        if extent >= _MAX_EXTENT:
             raise ValueError("a tensor has an impossible shape")
     return tuple(sizes)
 
 
 def damaged(path: str, problem: str) -> CorruptCheckpointError:
+    """Makes the error for a damaged file. `problem` is a clause about the file, such as "it is cut short"."""
     return CorruptCheckpointError(
         f"{path} is damaged: {problem}. Copy or download it again, or use another checkpoint."
     )
@@ -40,7 +48,11 @@ def damaged(path: str, problem: str) -> CorruptCheckpointError:
 
 @contextlib.contextmanager
 def parsing(path: str) -> Iterator[None]:
-    """Code in here takes a file's values to be what they should, and raises a built-in error where they aren't."""
+    """Turns the built-in errors that a malformed file causes into a `CorruptCheckpointError` that names `path`.
+
+    Code inside this block may therefore use a file's values as if they had the right types. It reports what it checks
+    itself with a ValueError, whose text becomes the `problem` of `damaged`.
+    """
     try:
         yield
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -1,4 +1,4 @@
-"""Another tool's checkpoint behind the lazy interface."""
+"""Presents another tool's checkpoint as a `Source`, the lazy reader that every format implements."""
 
 import dataclasses
 import numbers
@@ -15,54 +15,77 @@ from relight._foreign.component_names import is_state_dict, normalised, with_int
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.limits import parsing
 from relight._foreign.pickles.objects import state_of
-from relight._foreign.pickles.plain_tree import SHARDED, Copier, plain
+from relight._foreign.pickles.plain_tree import SHARDED_CLASSES, Copier, plain
 from relight._foreign.pickles.tensors import is_tensor
 from relight._source.metadata import Origin
 from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Request, StoredTensor
 
+# The keys that lead from the top of a file's value to something in it. The empty path is the value itself.
+KeyPath = tuple[Any, ...]
+
 
 @dataclasses.dataclass
 class Arrangement:
-    """What a tool's keys mean. Values are as its files have them: `ForeignSource` checks and tidies them."""
+    """Says which of a checkpoint's values are its components, its step, its config and so on.
+
+    Each module in `tools` makes one from its tool's keys. The values are as the file has them, of any type:
+    `ForeignSource` checks and tidies them.
+
+    Attributes:
+        format: The name of the format, such as "lightning".
+        parts: The components, under relight's names for them.
+        origins: Where each component was in the file, so that converting back can put it there again. It is filled
+            only where the keys are the user's own, since a tool's keys are known anyway.
+    """
 
     format: str
-    parts: dict[str, Any]  # by our component names
+    parts: dict[str, Any]
     step: Any = None
     epoch: Any = None
     metrics: Any = None
     config: Any = None
     history: Any = None
-    # Where the keys are the user's own: those that lead to each part, so that it can be put back under them.
-    origins: Mapping[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
+    origins: Mapping[str, KeyPath] = dataclasses.field(default_factory=dict)
 
 
 class ForeignSource(Source):
-    def __init__(self, path: str, layout: Arrangement, contents: Any, files: Sequence[FileMetadata]) -> None:
+    """An opened checkpoint of another tool.
+
+    It owns the values that were read from the files' metadata, and makes a component into a plain tree when that is
+    first asked for. `tree` fills a cache without a lock, so only one thread at a time may call it.
+
+    Args:
+        path: The file or folder, for messages.
+        arrangement: The components and facts that were found in it.
+        contents: What `relight.load` gives, which is everything under the tool's own keys.
+        files: The files that it was read from.
+    """
+
+    def __init__(self, path: str, arrangement: Arrangement, contents: Any, files: Sequence[FileMetadata]) -> None:
         super().__init__()
-        self.format, self.path, self._origins = layout.format, path, layout.origins
-        self.components = tuple(layout.parts)
+        self.format = arrangement.format
+        self.path = path
+        self.components = tuple(arrangement.parts)
         self.checksums = all(file.checksums for file in files)
         self.classes = sorted({name for file in files for name in file.classes})
-        self._parts, self._contents, self._files = layout.parts, contents, list(files)
+        self._stored_components = arrangement.parts
+        self._origins = arrangement.origins
+        self._contents = contents
+        self._files = list(files)
         self._trees: dict[str, Any] = {}
         self._copier = Copier()
         with parsing(path):
-            self.step, self.epoch = self._count(layout.step), self._count(layout.epoch)
-            metrics, history = _without_tensors(layout.metrics), _without_tensors(layout.history)
-            self.config = _without_tensors(layout.config)
-            if isinstance(metrics, Mapping):
-                self.metrics = {key: float(n) for key, n in metrics.items() if type(key) is str and _is_number(n)}
-            if isinstance(history, list):
-                self.history = [entry for entry in history if isinstance(entry, Mapping)]
+            self._set_facts(arrangement)
 
     def tree(self, component: str, rank: int | None = None) -> Any:
         if component not in self._trees:
-            part = self._parts[component]
+            stored = self._stored_components[component]
             with parsing(self.path):
-                tree = normalised(with_int_keys(self._copier.copy(state_of(part))))
-            if any(name.endswith(SHARDED) for name in self.classes):
-                self._require_whole(tree, component)
+                copy = self._copier.copy(state_of(stored))
+                tree = normalised(with_int_keys(copy))
+            if any(name.endswith(SHARDED_CLASSES) for name in self.classes):
+                self._require_whole_tensors(tree, component)
             self._trees[component] = tree
         return self._trees[component]
 
@@ -70,14 +93,16 @@ class ForeignSource(Source):
         return self._contents
 
     def origin(self) -> Origin:
-        keys = {name: list(path) for name, path in self._origins.items() if all(type(k) in (str, int) for k in path)}
+        keys = {name: list(path) for name, path in self._origins.items() if _can_be_stored(path)}
         spellings = {}
-        for name, part in self._parts.items():
+        for name, stored in self._stored_components.items():
             with parsing(self.path):
-                state = state_of(part)
-            if is_state_dict(state) and list(state) != list(normalised(state)):
+                state = state_of(stored)
+            has_wrapper_names = is_state_dict(state) and list(state) != list(normalised(state))
+            if has_wrapper_names:
                 spellings[name] = list(state)
-        return Origin(self.format, keys, spellings, bool(keys) and isinstance(self._contents, list | tuple))
+        is_sequence = bool(keys) and isinstance(self._contents, list | tuple)
+        return Origin(self.format, keys, spellings, is_sequence)
 
     def damage(self) -> Iterator[Damage]:
         for file in self._files:
@@ -86,25 +111,49 @@ class ForeignSource(Source):
             except CorruptCheckpointError as error:
                 yield Damage(self.path, str(error))
 
-    def _require_whole(self, tree: Any, component: str) -> None:
+    def _set_facts(self, arrangement: Arrangement) -> None:
+        """Takes the step, epoch, metrics, history and config, and ignores any value that makes no sense as one."""
+        self.step = self._as_count(arrangement.step)
+        self.epoch = self._as_count(arrangement.epoch)
+        metrics = _without_tensors(arrangement.metrics)
+        if isinstance(metrics, Mapping):
+            self.metrics = {
+                name: float(value) for name, value in metrics.items() if type(name) is str and _is_number(value)
+            }
+        history = _without_tensors(arrangement.history)
+        if isinstance(history, list):
+            self.history = [entry for entry in history if isinstance(entry, Mapping)]
+        self.config = _without_tensors(arrangement.config)
+
+    def _require_whole_tensors(self, tree: Any, component: str) -> None:
         for path, value in walk(tree, component):
-            if isinstance(value, Opaque) and value.name.endswith(SHARDED) and value.state is not None:
+            # A tensor that wasn't split has been unwrapped by now, and an Opaque without state is only the class.
+            is_shard = isinstance(value, Opaque) and value.name.endswith(SHARDED_CLASSES) and value.state is not None
+            if is_shard:
                 raise UnsupportedFormatError(
                     f"{self.path} holds only one rank's shard of {path}. Save from every rank with relight or DCP, "
                     "or gather the whole tensors first. `relight.load` gives the shard."
                 )
 
     def _read(self, stored: StoredTensor) -> torch.Tensor:
+        """Reads and checks one small tensor right away."""
         values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
         self.fill([Request(stored, Box.whole(stored.shape), values)])
         self.finish()
         return values
 
-    def _count(self, value: Any) -> int | None:
-        """A step or an epoch, which people also keep as a float, a NumPy scalar or a tensor."""
+    def _as_count(self, value: Any) -> int | None:
+        """Returns a step or an epoch as an int. People also keep one as a float, a NumPy scalar or a tensor."""
         if isinstance(value, StoredTensor) and value.shape in ((), (1,)):
             value = self._read(value).item()
-        return int(value) if _is_number(value) and 0 <= value < 1 << 63 and value == int(value) else None
+        is_in_range = _is_number(value) and 0 <= value < 1 << 63
+        if is_in_range and value == int(value):
+            return int(value)
+        return None
+
+
+def _can_be_stored(path: KeyPath) -> bool:
+    return all(type(key) in (str, int) for key in path)
 
 
 def _is_number(value: Any) -> bool:

@@ -1,1 +1,1 @@
-"""The files that other tools are built on: what `torch.save` writes, and safetensors."""
+"""Readers for the files that other tools are built on: what `torch.save` writes, and safetensors."""

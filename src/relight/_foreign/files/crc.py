@@ -4,53 +4,88 @@ import functools
 import threading
 import zlib
 
+# A polynomial is a 32-bit int that has its lowest term in its highest bit.
 _POLYNOMIAL = 0xEDB88320
-_ONE = 1 << 31  # polynomials are written with their lowest term in the highest bit
+_ONE = 1 << 31
+_X = 1 << 30
 
 
 class PartialCrc:
-    """CRCs are linear: the whole's is the XOR of each part's, shifted by the bytes that follow that part."""
+    """Builds up the CRC of the bytes from `start` to `stop`. Many threads may call `add` at once.
+
+    CRCs are linear: that of the whole is the XOR of each part's, once shifted by the bytes that follow that part.
+
+    Attributes:
+        value: The CRC, once `add` has returned True.
+        gaps: The (start, stop) ranges that no thread has begun to hash.
+    """
 
     def __init__(self, start: int, stop: int) -> None:
         self.value = 0
-        self.gaps = [(start, stop)]  # what hasn't been hashed
-        self._stop, self._left = stop, stop - start
+        self.gaps = [(start, stop)]
+        self._stop = stop
+        self._bytes_left = stop - start
         self._lock = threading.Lock()
 
     def add(self, offset: int, data: memoryview) -> bool:
-        """Hashes what is new in `data`, which may reach outside the range. True if that completes `value`."""
-        end = offset + len(data)
-        with self._lock:
-            new = [(max(a, offset), min(b, end)) for a, b in self.gaps if a < end and offset < b]
-            rest = (part for a, b in self.gaps for part in ((a, min(b, offset)), (max(a, end), b)))
-            self.gaps = [(a, b) for a, b in rest if a < b]
+        """Hashes what is new in `data`, the bytes at `offset`, which may reach outside the range.
+
+        It returns True to the one caller whose bytes complete `value`.
+        """
+        claimed = self._claim(offset, offset + len(data))
+        # Hashing is the slow part, so it is done outside the lock.
         value = 0
-        for a, b in new:
-            value ^= _shift(zlib.crc32(data[a - offset : b - offset]), self._stop - b)
+        for start, stop in claimed:
+            crc = zlib.crc32(data[start - offset : stop - offset])
+            value ^= _shift(crc, self._stop - stop)
         with self._lock:
             self.value ^= value
-            self._left -= sum(b - a for a, b in new)
-            return bool(new) and not self._left
+            self._bytes_left -= sum(stop - start for start, stop in claimed)
+            return bool(claimed) and self._bytes_left == 0
+
+    def _claim(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """Takes what lies between `start` and `stop` out of the gaps and returns it, so no byte is hashed twice."""
+        claimed = []
+        remaining = []
+        with self._lock:
+            for gap_start, gap_stop in self.gaps:
+                if gap_start < start:
+                    remaining.append((gap_start, min(gap_stop, start)))
+                if gap_start < stop and start < gap_stop:
+                    claimed.append((max(gap_start, start), min(gap_stop, stop)))
+                if stop < gap_stop:
+                    remaining.append((max(gap_start, stop), gap_stop))
+            self.gaps = remaining
+        return claimed
 
 
-def _shift(crc: int, count: int) -> int:
-    for bit in range(count.bit_length()):
-        if count >> bit & 1:
-            crc = _multiply(_power(bit + 3), crc)
+def _shift(crc: int, byte_count: int) -> int:
+    """Multiplies `crc` by x to the power of 8 * `byte_count`, which moves it past that many bytes."""
+    for bit in range(byte_count.bit_length()):
+        if byte_count & (1 << bit):
+            crc = _multiply(_squared_x(bit + 3), crc)  # 2**bit bytes are 2**(bit + 3) bits.
     return crc
 
 
 @functools.cache
-def _power(n: int) -> int:
-    """x to the 2**n."""
-    return _multiply(_power(n - 1), _power(n - 1)) if n else _ONE >> 1
+def _squared_x(times: int) -> int:
+    """Returns x squared that many times, which is x to the power of 2**times."""
+    if times == 0:
+        return _X
+    root = _squared_x(times - 1)
+    return _multiply(root, root)
 
 
 def _multiply(a: int, b: int) -> int:
+    """Multiplies two polynomials over GF(2), modulo the CRC's polynomial."""
     product = 0
     while a:
         if a & _ONE:
             product ^= b
-        a = a << 1 & 0xFFFFFFFF
-        b = b >> 1 ^ _POLYNOMIAL if b & 1 else b >> 1
+        # Move on to the next term of a, and multiply b by x.
+        a = (a << 1) & 0xFFFFFFFF
+        if b & 1:
+            b = (b >> 1) ^ _POLYNOMIAL
+        else:
+            b >>= 1
     return product

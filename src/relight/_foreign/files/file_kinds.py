@@ -7,7 +7,7 @@ from typing import Any
 
 from relight._base.errors import CheckpointError, UnsupportedFormatError
 from relight._foreign.files.archive import MAGIC, read_archive
-from relight._foreign.files.buffered_reads import Buffered
+from relight._foreign.files.buffered_reads import BufferedFile
 from relight._foreign.files.checked_file import CheckedFile
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.files.legacy import is_legacy, read_legacy
@@ -16,9 +16,9 @@ from relight._foreign.limits import MAX_HEADER, damaged, parsing
 from relight._foreign.pickles.plain_tree import plain
 from relight._storage import Entry, Folder
 
-HEAD = 512
+HEAD_SIZE = 512  # bytes that are enough to tell what a file is
 
-# What people have when they think that they have a checkpoint.
+# The first bytes of files that people mistake for checkpoints, with what each is and what to do about it.
 _MISTAKES = {
     rb"version https://git-lfs": "a Git LFS pointer, not the file that it points to. Run `git lfs pull`",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|!--)": "an HTML page. Download the file from its direct link",
@@ -34,46 +34,70 @@ _MISTAKES = {
 
 
 def read_file(folder: Folder, name: str) -> FileMetadata:
-    """A file that `torch.save` or safetensors wrote, whatever its name."""
+    """Reads the metadata of a file that `torch.save` or safetensors wrote, whatever the file is named."""
     with folder.reader(name) as reader:
-        file, head = CheckedFile(folder, name, reader.size), reader.read(0, HEAD)
+        file = CheckedFile(folder, name, reader.size)
+        head = reader.read(0, HEAD_SIZE)
         if is_safetensors(head):
             return read_safetensors(file, reader)
         if head.startswith(MAGIC):
-            return read_archive(file, Buffered(reader), 0, file.size)
+            return read_archive(file, BufferedFile(reader), 0, file.size)
         if is_legacy(head):
             return read_legacy(file, reader)
-        raise unrecognised(file.path, head, reader.read(max(0, file.size - HEAD), HEAD))
+        tail = reader.read(max(0, file.size - HEAD_SIZE), HEAD_SIZE)
+        raise _unrecognised_error(file.path, head, tail)
 
 
 def read_json(folder: Folder, name: str) -> Any:
+    """Reads a JSON file, within the limits on size and nesting."""
     with parsing(folder.path_of(name)):
         data = folder.read(name, MAX_HEADER + 1)
         if len(data) > MAX_HEADER:
             raise ValueError(f"it has more than {MAX_HEADER} bytes, which is over the limit")
-        return plain(json.loads(data))  # unlike msgspec, it takes the NaN and Infinity that configs hold
+        # Unlike msgspec, json accepts the NaN and Infinity that configs hold.
+        return plain(json.loads(data))
 
 
 def listed_file(folder: Folder, entries: Mapping[str, Entry], name: str) -> Entry:
-    """A file that an index names. Only the folder's own listing counts, so no name can lead outside it."""
+    """Looks up a file that an index names. Only the folder's own listing counts, so no name can lead outside it."""
     if name not in entries or entries[name].is_folder:
         raise damaged(folder.location, f"its index names {name[:200]!r}, which is not a file in that folder")
     return entries[name]
 
 
-def mistake(path: str, head: bytes) -> UnsupportedFormatError | None:
-    what = next((what for pattern, what in _MISTAKES.items() if re.match(pattern, head)), None)
-    return UnsupportedFormatError(f"{path} is {what}.") if what else None
+def wrong_kind_error(path: str, head: bytes) -> UnsupportedFormatError | None:
+    """Returns an error with advice if `head` starts a kind of file that people mistake for a checkpoint."""
+    for pattern, description in _MISTAKES.items():
+        if re.match(pattern, head):
+            return UnsupportedFormatError(f"{path} is {description}.")
+    return None
 
 
-def unrecognised(path: str, head: bytes, tail: bytes) -> CheckpointError:
+def _unrecognised_error(path: str, head: bytes, tail: bytes) -> CheckpointError:
+    """Tells a damaged checkpoint from a file that never was one, by the file's first and last bytes."""
     if not head:
         return damaged(path, "it is empty, as after an interrupted save or download")
-    if MAGIC.startswith(head) or (len(head) < 24 and (head.startswith(b"\x80") or not head[3:8].strip(b"\0"))):
+    if _is_cut_short(head):
         return damaged(path, f"it is cut short, after {len(head)} bytes")
-    if b"/data.pkl" in head or b"/.data/serialization_id" in tail or b'"data_offsets"' in head or not head.strip(b"\0"):
+    if _has_overwritten_start(head, tail):
         return damaged(path, "its first bytes have been overwritten")
-    return mistake(path, head) or UnsupportedFormatError(
+    return wrong_kind_error(path, head) or UnsupportedFormatError(
         f"{path} is not a checkpoint that relight reads: it starts with {head[:16]!r}, "
         "which neither torch.save nor safetensors writes. Check the path."
     )
+
+
+def _is_cut_short(head: bytes) -> bool:
+    """Says whether the file starts like a checkpoint, but ends too soon to be recognised as one."""
+    starts_like_zip = MAGIC.startswith(head)
+    starts_like_pickle = head.startswith(b"\x80")
+    starts_like_safetensors = not head[3:8].strip(b"\0")  # The high bytes of its header's length are zeros.
+    is_tiny = len(head) < 24
+    return starts_like_zip or (is_tiny and (starts_like_pickle or starts_like_safetensors))
+
+
+def _has_overwritten_start(head: bytes, tail: bytes) -> bool:
+    has_traces_of_zip = b"/data.pkl" in head or b"/.data/serialization_id" in tail
+    has_traces_of_safetensors = b'"data_offsets"' in head
+    is_zeroed = not head.strip(b"\0")
+    return has_traces_of_zip or has_traces_of_safetensors or is_zeroed

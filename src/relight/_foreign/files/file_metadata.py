@@ -1,4 +1,4 @@
-"""What reading a file's metadata gives."""
+"""The result that the reader of every kind of file returns."""
 
 from collections.abc import Callable, Iterator, Set
 from typing import Any, NamedTuple
@@ -9,14 +9,23 @@ from relight._source.source import Damage
 
 
 class FileMetadata(NamedTuple):
-    value: Any  # with a StoredTensor for each tensor
+    """Everything that a file holds, except for the bytes of its tensors.
+
+    Attributes:
+        value: What was saved, with a `StoredTensor` for each tensor.
+        damage: Reads the whole file, and yields what is wrong with it.
+        checksums: Whether the file has checksums, so that `damage` can tell a changed value.
+        classes: The full names of the classes and functions that its pickles refer to.
+    """
+
+    value: Any
     damage: Callable[[], Iterator[Damage]]
     checksums: bool = False
     classes: Set[str] = frozenset()
 
 
-def unreadable(file: CheckedFile) -> Iterator[Damage]:
-    """All that can be found out about a file without checksums."""
+def find_read_errors(file: CheckedFile) -> Iterator[Damage]:
+    """Reads the whole file and yields the damage if that fails. A file without checksums can show no other kind."""
     try:
         file.scan([(0, file.size)])
     except CorruptCheckpointError as error:

@@ -14,6 +14,7 @@ import torch
 
 from relight._foreign.pickles.stand_ins import Builders, Global, Instance
 
+# The factories that a defaultdict may keep, by their full names.
 _FACTORIES = {
     f"{kind.__module__}.{kind.__name__}": kind
     for kind in (list, dict, set, tuple, int, float, bool, str, collections.OrderedDict, collections.Counter)
@@ -21,56 +22,85 @@ _FACTORIES = {
 
 
 def module_versions(metadata: dict[Any, Any]) -> collections.OrderedDict[str, dict[str, Any]]:
-    """The `_metadata` of a state dict, with nothing in it but scalars."""
-    return collections.OrderedDict(
-        (
-            path,
-            {key: value for key, value in entry.items() if type(key) is str and isinstance(value, int | float | str)},
-        )
-        for path, entry in metadata.items()
-        if type(path) is str and isinstance(entry, dict)
-    )
+    """Returns a copy of a state dict's `_metadata` that keeps only the scalars of each module."""
+    versions = collections.OrderedDict[str, dict[str, Any]]()
+    for path, entry in metadata.items():
+        if type(path) is str and isinstance(entry, dict):
+            versions[path] = {
+                key: value for key, value in entry.items() if type(key) is str and isinstance(value, int | float | str)
+            }
+    return versions
 
 
 def _taking(build: Callable[..., Any], *types: type) -> Callable[..., Any]:
-    return lambda *args: build(*args) if all(isinstance(arg, types) for arg in args) else NotImplemented
+    """Makes a builder that calls `build` only if each argument is of one of `types`. With no types, it takes none."""
+
+    def builder(*args: Any) -> Any:
+        for arg in args:
+            if not isinstance(arg, types):
+                return NotImplemented
+        return build(*args)
+
+    return builder
 
 
 def _encode(text: Any, encoding: Any = None) -> Any:
-    return text.encode("latin-1") if type(text) is str and encoding in ("latin1", "latin-1") else NotImplemented
+    """Builds bytes, which protocols before 3 write as Latin-1 text."""
+    if type(text) is str and encoding in ("latin1", "latin-1"):
+        return text.encode("latin-1")
+    return NotImplemented
 
 
 def _bytearray(data: Any = b"", encoding: Any = None) -> Any:
-    data = data if encoding is None else _encode(data, encoding)
-    return bytearray(data) if type(data) is bytes else NotImplemented
+    if encoding is not None:
+        data = _encode(data, encoding)
+    if type(data) is bytes:
+        return bytearray(data)
+    return NotImplemented
 
 
 def _defaultdict(factory: Any = None) -> Any:
-    return collections.defaultdict(_FACTORIES.get(factory.name) if isinstance(factory, Global) else None)
+    """Builds a defaultdict, which keeps its factory only if that is one of the plain types."""
+    if isinstance(factory, Global):
+        return collections.defaultdict(_FACTORIES.get(factory.name))
+    return collections.defaultdict()
 
 
 def _deque(items: Any = (), maxlen: Any = None) -> Any:
-    return collections.deque(items, maxlen) if isinstance(items, list | tuple) else NotImplemented
+    if isinstance(items, list | tuple):
+        return collections.deque(items, maxlen)
+    return NotImplemented
 
 
 def _size(sizes: Any = ()) -> Any:
-    return torch.Size(sizes) if type(sizes) is tuple and all(type(n) is int for n in sizes) else NotImplemented
+    if type(sizes) is tuple and all(type(size) is int for size in sizes):
+        return torch.Size(sizes)
+    return NotImplemented
 
 
 def _device(*args: Any) -> Any:
     try:
         return torch.device(*args)
-    except RuntimeError:  # of a back end that isn't installed
+    except RuntimeError:  # Its back end isn't installed.
         return NotImplemented
 
 
-def _reconstruct(kind: Any, base: Any, content: Any) -> Any:
-    """How protocols 0 and 1 make an object."""
-    if kind.name == "argparse.Namespace":
+def _windows_path(*names: str) -> pathlib.Path:
+    """Builds a path of this system, since a `WindowsPath` can only be made on Windows."""
+    return pathlib.Path(pathlib.PureWindowsPath(*names).as_posix())
+
+
+def _reconstruct(object_class: Any, base: Any, content: Any) -> Any:
+    """Builds an object of protocol 0 or 1. `content` is its value as the built-in type `base` that it extends."""
+    if object_class.name == "argparse.Namespace":
         return argparse.Namespace()
+    if content is None:
+        return Instance(object_class.name)
     if isinstance(content, dict | list):
-        return Instance(kind.name).holding(content)
-    return Instance(kind.name, () if content is None else (content,))
+        instance = Instance(object_class.name)
+        instance.hold(content)
+        return instance
+    return Instance(object_class.name, (content,))
 
 
 BUILDERS: Builders = {
@@ -95,7 +125,7 @@ BUILDERS: Builders = {
     "pathlib.PosixPath": _taking(pathlib.Path, str),
     "pathlib.PurePosixPath": _taking(pathlib.PurePosixPath, str),
     "pathlib.PureWindowsPath": _taking(pathlib.PureWindowsPath, str),
-    "pathlib.WindowsPath": _taking(lambda *parts: pathlib.Path(pathlib.PureWindowsPath(*parts).as_posix()), str),
+    "pathlib.WindowsPath": _taking(_windows_path, str),
     "torch.Size": _size,
     "torch.device": _taking(_device, str, int),
 }

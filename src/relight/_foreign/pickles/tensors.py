@@ -35,12 +35,14 @@ _STORAGE_DTYPES = {
 }
 _SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 
-# From a storage's key to its file and offset. It is called just before each read of that storage.
+# Returns the file and offset of the storage with a given key. It is called just before each read of that storage.
 Locate = Callable[[str], tuple[DataFile, int]]
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Storage:
+class PickledStorage:
+    """A flat run of bytes that a pickle refers to by its key, and that tensors are views of."""
+
     key: str
     kind: str  # "Float" for a FloatStorage
     nbytes: int
@@ -49,11 +51,20 @@ class Storage:
 
 
 class View(StoredTensor):
+    """A tensor that starts `start` bytes into a storage. Its `strides` count elements, and are None for row-major."""
+
     __slots__ = ("conjugate", "negative", "start", "storage", "strides")
 
-    def __init__(self, storage: Storage, dtype: torch.dtype, start: int, shape: Shape, strides: Shape | None) -> None:
-        self.storage, self.dtype, self.start, self.shape, self.strides = storage, dtype, start, shape, strides
-        self.conjugate = self.negative = False
+    def __init__(
+        self, storage: PickledStorage, dtype: torch.dtype, start: int, shape: Shape, strides: Shape | None
+    ) -> None:
+        self.storage = storage
+        self.dtype = dtype
+        self.start = start
+        self.shape = shape
+        self.strides = strides
+        self.conjugate = False
+        self.negative = False
 
     def boxes(self) -> Sequence[Box]:
         return (Box.whole(self.shape),)
@@ -63,13 +74,17 @@ class View(StoredTensor):
         return (Piece(Box.whole(self.shape), file, offset + self.start, self.strides),)
 
 
-class Tensors:
-    """The storages and tensors of one pickle."""
+class TensorBuilder:
+    """Makes the tensors of one pickle for an `Unpickler`, and owns the list of their storages.
+
+    Its builders take the arguments of torch's `_rebuild_*` functions. Those come from the file, so any of them may be
+    of any type.
+    """
 
     def __init__(self, locate: Locate) -> None:
-        self.storages: dict[str, Storage] = {}
+        self.storages: dict[str, PickledStorage] = {}
         self._locate = locate
-        self._views: dict[tuple[Any, ...], View] = {}
+        self._views: dict[tuple[Any, ...], View] = {}  # Equal views are one object, which keeps tied weights tied.
 
     def builders(self) -> Builders:
         return {
@@ -85,102 +100,138 @@ class Tensors:
             "torch._tensor._rebuild_from_type_v2": _subclass,
         }
 
-    def persistent(self, identity: Any) -> Any:
-        """A storage, as the flat tensor of all its elements."""
-        if identity[0] == "module":  # the legacy layout keeps a module's source code beside its class
+    def load_persistent(self, identity: Any) -> Any:
+        """Turns the pickle's reference to a storage into a flat tensor of all that storage's elements."""
+        if identity[0] == "module":  # The legacy format refers to a module's class as ("module", class, file, source).
             return identity[1]
         tag, storage_class, key, _device, count, *legacy = identity
         kind = storage_class.name.rpartition(".")[2].removesuffix("Storage")
         if tag != "storage" or kind not in _STORAGE_DTYPES or type(key) is not str:
             raise ValueError("its pickle refers to something that isn't a storage")
-        dtype, shape = _STORAGE_DTYPES[kind], checked_shape((count,))
+        dtype = _STORAGE_DTYPES[kind]
+        shape = checked_shape((count,))
         nbytes = count * dtype.itemsize
-        storage = self.storages.setdefault(key, Storage(key, kind, nbytes, dtype.itemsize, self._locate))
+        storage = self.storages.setdefault(key, PickledStorage(key, kind, nbytes, dtype.itemsize, self._locate))
         if storage.nbytes != nbytes:
             raise ValueError("its pickle gives one storage two sizes")
         whole = View(storage, dtype, 0, shape, None)
-        if legacy and legacy[0] is not None:
-            _, offset, size = legacy[0]
+        if legacy and legacy[0] is not None:  # In the legacy format, a storage can be a slice of another.
+            _slice_key, offset, size = legacy[0]
             return self._view(whole, offset, (size,), (1,))
         return whole
 
     def check_expansion(self) -> None:
+        """Refuses a pickle whose views repeat elements so often that loading them could exhaust the memory."""
         stored = sum(storage.nbytes for storage in self.storages.values())
-        if (wanted := sum(view.nbytes for view in self._views.values())) > max_expansion(stored):
-            raise ValueError(f"its tensors claim {wanted} bytes, far more than the {stored} that it holds")
+        claimed = sum(view.nbytes for view in self._views.values())
+        if claimed > max_expansion(stored):
+            raise ValueError(f"its tensors claim {claimed} bytes, far more than the {stored} that it holds")
 
-    def _view(self, base: Any, offset: Any, size: Any, stride: Any, dtype: Any = None, bits: Any = None) -> View:
-        dtype = base.dtype if dtype is None else dtype
+    def _view(self, base: Any, offset: Any, size: Any, stride: Any, dtype: Any = None, flags: Any = None) -> View:
+        """Makes a view of `base`, having checked that all its elements lie inside the storage.
+
+        This runs for every tensor, so its checks are inline and its key is a plain tuple.
+        """
+        if dtype is None:
+            dtype = base.dtype
         if type(base) is not View or not isinstance(dtype, torch.dtype) or dtype in QUANTIZED:
             raise ValueError("a tensor has no storage or no dtype")
         shape = checked_shape(size)
         if type(offset) is not int or offset < 0:
             raise ValueError("a tensor has an impossible offset")
-        start, reach = base.start + offset * dtype.itemsize, 1
-        for n, step in zip(shape, stride, strict=True):
+        start = base.start + offset * dtype.itemsize
+
+        reach = 1  # the number of elements from the view's first to its last
+        for length, step in zip(shape, stride, strict=True):
             if type(step) is not int or step < 0:
                 raise ValueError("a tensor has an impossible stride")
-            reach += (n - 1) * step
+            reach += (length - 1) * step
         strides = None
         if 0 not in shape:
             if start + reach * dtype.itemsize > base.storage.nbytes:
                 raise ValueError(f"a tensor of shape {list(shape)} reaches beyond its storage")
             if stride != row_major(shape):
-                strides = tuple(step if n > 1 else 0 for n, step in zip(shape, stride, strict=True))
+                # Nothing has bounded the stride of a dimension of length 1, and it is never used.
+                strides = tuple(step if length > 1 else 0 for length, step in zip(shape, stride, strict=True))
+
         view = View(base.storage, dtype, start, shape, strides)
-        if bits:
-            view.conjugate, view.negative = bool(bits.get("conj")), bool(bits.get("neg"))
-            if view.negative and not (dtype.is_complex or (dtype.is_floating_point and dtype.itemsize > 1)):
+        if flags:
+            view.conjugate = bool(flags.get("conj"))
+            view.negative = bool(flags.get("neg"))
+            can_be_negated = dtype.is_complex or (dtype.is_floating_point and dtype.itemsize > 1)
+            if view.negative and not can_be_negated:
                 raise ValueError(f"a {dtype} tensor is marked as negated")
         identity = (base.storage.key, dtype, start, shape, strides, view.conjugate, view.negative)
         return self._views.setdefault(identity, view)
 
     def _tensor_v2(self, base: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> View:
-        return self._view(base, offset, size, stride, None, *rest[2:])  # after requires_grad and the hooks
+        """Builds an ordinary tensor. `rest` is requires_grad, the hooks and perhaps the flags."""
+        return self._view(base, offset, size, stride, None, *rest[2:])
 
     def _tensor_v3(self, base: Any, offset: Any, size: Any, stride: Any, *rest: Any) -> Any:
-        if isinstance(rest[2], Global):  # a dtype that this torch doesn't have
+        """Builds a tensor of a newer dtype. `rest` is requires_grad, the hooks, the dtype and perhaps the flags."""
+        dtype = rest[2]
+        if isinstance(dtype, Global):  # This version of torch doesn't have that dtype.
             return NotImplemented
-        return self._view(base, offset, size, stride, *rest[2:])
+        return self._view(base, offset, size, stride, dtype, *rest[3:])
 
     def _quantized(self, base: Any, offset: Any, size: Any, stride: Any, quantizer: Any, *rest: Any) -> Any:
-        if base.storage.kind not in ("QInt8", "QUInt8", "QInt32"):  # several values to a byte
+        if base.storage.kind not in ("QInt8", "QUInt8", "QInt32"):  # The other kinds pack several values into a byte.
             return NotImplemented
-        _scheme, scales, zero_points, *axis = quantizer
-        kinds = (View, View, int) if axis else (float, int)
-        if tuple(map(type, quantizer[1:])) != kinds:
+        _scheme, scales, zero_points, *per_channel = quantizer
+        if per_channel:
+            axis = per_channel[0]
+            expected_types = [View, View, int]
+        else:
+            axis = None
+            expected_types = [float, int]
+        if [type(value) for value in quantizer[1:]] != expected_types:
             return NotImplemented
         state = {"values": self._view(base, offset, size, stride), "scales": scales, "zero_points": zero_points}
-        return Node("quantized", base.storage.kind.lower(), state, {"axis": axis[0] if axis else None})
+        return Node("quantized", base.storage.kind.lower(), state, {"axis": axis})
 
 
 def is_tensor(value: Any) -> bool:
+    """Says whether a value from another tool's file is a tensor. Every `Node` in such a file is a kind of tensor."""
+    # The usual case comes first, because `isinstance` is slow for an abstract class.
     return type(value) is View or isinstance(value, StoredTensor | Node)
 
 
 def _sparse(layout: Any, data: Any) -> Node:
+    """Builds a sparse tensor. `data` is its dense tensors, its shape and perhaps whether it is coalesced."""
     name = layout.args[0].removeprefix("torch.")
     keys = ("indices", "values") if name == "sparse_coo" else ("compressed", "plain", "values")
-    parts, (shape, *coalesced) = data[: len(keys)], data[len(keys) :]
-    if name not in _SPARSE_LAYOUTS or not all(type(part) is View for part in parts):
+    tensors = data[: len(keys)]
+    shape, *rest = data[len(keys) :]
+    if name not in _SPARSE_LAYOUTS or not all(type(tensor) is View for tensor in tensors):
         raise ValueError("a sparse tensor lacks its layout, indices or values")
-    info = {"shape": checked_shape(shape), "coalesced": coalesced[:1] == [True]}
-    return Node("sparse", name, dict(zip(keys, parts, strict=True)), info)
+    info = {"shape": checked_shape(shape), "coalesced": rest[:1] == [True]}
+    return Node("sparse", name, dict(zip(keys, tensors, strict=True)), info)
 
 
 def _parameter(data: Any = None, requires_grad: Any = True, *rest: Any) -> Any:
-    if type(data) is not View:
-        return data if isinstance(data, Node | Instance) else NotImplemented
-    differentiable = data.dtype.is_floating_point or data.dtype.is_complex
-    return Node("parameter", "Parameter", data, {"requires_grad": requires_grad is True and differentiable})
+    """Builds a parameter. One that isn't a plain dense tensor is read as its data alone."""
+    if type(data) is View:
+        differentiable = data.dtype.is_floating_point or data.dtype.is_complex
+        return Node("parameter", "Parameter", data, {"requires_grad": requires_grad is True and differentiable})
+    if isinstance(data, Node | Instance):
+        return data
+    return NotImplemented
 
 
 def _from_host(data: Any, dtype: Any, *rest: Any) -> Any:
-    """A tensor of a device that has no storages, such as XLA's."""
-    return data if type(data) is View and data.dtype is dtype else NotImplemented
+    """Builds a tensor of a device that has no storages, such as XLA's, which torch saves as a copy on the CPU."""
+    if type(data) is View and data.dtype is dtype:
+        return data
+    return NotImplemented
 
 
-def _subclass(data: Any, kind: Any, state: Any) -> Any:
-    if not is_tensor(data):  # a wrapper such as DTensor, whose tensors are in its state
-        return Instance(kind.name, data.args, state)
-    return data if kind.name == "torch.Tensor" else Instance(kind.name, (), state).holding(data)
+def _subclass(data: Any, subclass: Any, state: Any) -> Any:
+    """Builds a tensor that has a class or attributes of its own."""
+    if not is_tensor(data):  # It is a wrapper such as DTensor, whose tensors are in its state.
+        return Instance(subclass.name, data.args, state)
+    if subclass.name == "torch.Tensor":
+        return data
+    instance = Instance(subclass.name, (), state)
+    instance.hold(data)
+    return instance

@@ -1,8 +1,8 @@
-"""`Accelerator.save_state`: a folder with a file, or under FSDP a DCP folder, for each object."""
+"""Opens what `Accelerator.save_state` writes: a folder with a file, or under FSDP a DCP folder, for each object."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Set
+from typing import Any, NamedTuple
 
 from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
 from relight._base.tree import map_tree
@@ -18,8 +18,9 @@ from relight._source.stored_tensors import StoredTensor
 from relight._storage import Entry, Folder
 from relight._torch.generators import from_library_states
 
-# In order of preference, where two files would be the same component.
-_PARTS = {
+# The kind of component that each file holds. A pattern's group is the object's number, which the first may lack.
+# Where two files would be the same component, the earlier pattern wins.
+_FILE_KINDS = {
     r"model(?:_(\d+))?\.safetensors": "model",
     r"pytorch_model(?:_fsdp)?(?:_(\d+))?\.bin": "model",
     r"pytorch_model_fsdp_(\d+)": "model",
@@ -31,8 +32,9 @@ _PARTS = {
     r"sampler(?:_(\d+))?\.bin": "sampler",
     r"custom_checkpoint_(\d+)\.pkl": "custom",
 }
-_RANDOM = re.compile(r"random_states_(\d{1,7})\.pkl")
+_GENERATOR_FILE = re.compile(r"random_states_(\d{1,7})\.pkl")
 _RANK_FILE = re.compile(r"(pytorch_model_fsdp|optimizer)(_\d+)?_rank\d+\.bin")
+# Accelerate's key for the state of each of the global random generators.
 GENERATORS = {
     "python": "random_state",
     "numpy": "numpy_random_seed",
@@ -45,71 +47,115 @@ GENERATORS = {
 
 
 def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
-    random_files = {int(match[1]): name for name in entries if (match := _RANDOM.fullmatch(name))}
-    if not random_files and not {"optimizer.bin", "pytorch_model_fsdp_0"} & entries.keys():
+    """Opens the folder, or returns None if Accelerate didn't write it."""
+    generator_files = _generator_files(entries)
+    is_accelerates = generator_files or "optimizer.bin" in entries or "pytorch_model_fsdp_0" in entries
+    if not is_accelerates:
         return None
-    if apart := sorted(name for name in entries if _RANK_FILE.fullmatch(name) or name == "zero_to_fp32.py"):
+    private_files = [name for name in entries if _RANK_FILE.fullmatch(name) or name == "zero_to_fp32.py"]
+    if private_files:
         raise UnsupportedFormatError(
-            f"{folder} has a private file for each rank ({apart[0]}), which only the same job can put together. "
-            "Save it with FULL_STATE_DICT or SHARDED_STATE_DICT; for DeepSpeed, run its zero_to_fp32.py."
+            f"{folder} has a private file for each rank ({min(private_files)}), which only the same job can put "
+            "together. Save it with FULL_STATE_DICT or SHARDED_STATE_DICT; for DeepSpeed, run its zero_to_fp32.py."
         )
-    parts: dict[str, Any] = {}
+    components: dict[str, Any] = {}
     files: dict[str, FileMetadata] = {}
-    for pattern, kind in _PARTS.items():
-        matches = [match for name in entries if (match := re.fullmatch(pattern, name))]
-        for index, name in sorted((int(match[1] or 0), match[0]) for match in matches):
+    for component, (name, kind) in _component_files(entries).items():
+        if entries[name].is_folder:
+            files[name] = _read_dcp_folder(folder.child(name))
+            with parsing(folder.path_of(name)):
+                components[component] = files[name].value[kind]
+        else:
+            files[name] = read_file(folder, name)
+            components[component] = pretrained.with_ties(files[name].value)
+    return _AccelerateSource(folder, components, files, generator_files)
+
+
+def _generator_files(entries: Mapping[str, Entry]) -> dict[int, str]:
+    """Returns the name of the file that holds each rank's random generators, in order of rank."""
+    names = {}
+    for name in entries:
+        if match := _GENERATOR_FILE.fullmatch(name):
+            names[int(match[1])] = name
+    return dict(sorted(names.items()))
+
+
+class _ComponentFile(NamedTuple):
+    """The file or DCP folder that holds one component."""
+
+    name: str
+    kind: str  # such as "optimizer", which is also the key that a DCP folder has the state under
+
+
+def _component_files(entries: Mapping[str, Entry]) -> dict[str, _ComponentFile]:
+    chosen: dict[str, _ComponentFile] = {}
+    for pattern, kind in _FILE_KINDS.items():
+        numbered_names = []
+        for name in entries:
+            if match := re.fullmatch(pattern, name):
+                numbered_names.append((int(match[1] or 0), name))
+        for index, name in sorted(numbered_names):
             component = f"custom_{index}" if kind == "custom" else numbered(kind, index)
-            if component in parts:
-                continue
-            if entries[name].is_folder:
-                files[name] = _read_sharded(folder.child(name))
-                with parsing(folder.path_of(name)):
-                    parts[component] = files[name].value[kind]
-            else:
-                files[name] = read_file(folder, name)
-                parts[component] = pretrained.with_ties(files[name].value)
-    return _AccelerateSource(folder, parts, files, dict(sorted(random_files.items())))
+            chosen.setdefault(component, _ComponentFile(name, kind))
+    return chosen
 
 
-def _read_sharded(folder: Folder) -> FileMetadata:
+def _read_dcp_folder(folder: Folder) -> FileMetadata:
     if not folder.stat(dcp.METADATA):
         raise damaged(folder.location, f"it has no {dcp.METADATA}")
     return dcp.read_folder(folder)
 
 
 class _AccelerateSource(ForeignSource):
-    """Of the files that each rank has, only those that are asked for are read."""
+    """An opened folder of Accelerate's, which adds each rank's random generators to the components.
+
+    There is a file of generators for every rank, so only the first is read on opening, and the others on request.
+    """
 
     def __init__(
-        self, folder: Folder, parts: dict[str, Any], files: dict[str, FileMetadata], random_files: dict[int, str]
+        self,
+        folder: Folder,
+        components: dict[str, Any],
+        files: dict[str, FileMetadata],
+        generator_files: dict[int, str],
     ) -> None:
-        self._folder, self._random_files = folder, random_files
-        first = [read_file(folder, name) for name in list(random_files.values())[:1]]
-        # It counts micro-batches and starts again with each epoch, so it is no `step` of ours.
-        if first and (accumulated := dig(first[0].value, "step")) is not None:
-            parts["extra"] = {"step": accumulated}
+        self._folder = folder
+        self._generator_files = generator_files
+        generator_classes: Set[str] = frozenset()
+        if generator_files:
+            first = read_file(folder, generator_files[min(generator_files)])
+            generator_classes = first.classes
+            # Accelerate's `step` counts micro-batches and starts again with each epoch, so it isn't relight's step.
+            micro_batches = dig(first.value, "step")
+            if micro_batches is not None:
+                components = components | {"extra": {"step": micro_batches}}
         contents = {name.partition(".")[0]: pretrained.as_loaded(file.value) for name, file in files.items()}
-        super().__init__(folder.location, Arrangement("accelerate", parts), contents, list(files.values()))
-        self.classes = sorted({*self.classes, *(name for file in first for name in file.classes)})
-        self.world_size = max(random_files) + 1 if random_files else None
+        super().__init__(folder.location, Arrangement("accelerate", components), contents, list(files.values()))
+        self.classes = sorted({*self.classes, *generator_classes})
+        self.world_size = max(generator_files) + 1 if generator_files else None
 
     def contents(self, rank: int | None = None) -> Any:
-        names = self._random_files.values()
-        return super().contents() | {name.removesuffix(".pkl"): read_file(self._folder, name).value for name in names}
+        contents = dict(super().contents())
+        for name in self._generator_files.values():
+            contents[name.removesuffix(".pkl")] = read_file(self._folder, name).value
+        return contents
 
     def generators(self, rank: int) -> dict[str, Any] | None:
-        if rank not in self._random_files:
+        if rank not in self._generator_files:
             return None
-        name = self._random_files[rank]
+        name = self._generator_files[rank]
         with parsing(self._folder.path_of(name)):
             stored = plain(read_file(self._folder, name).value)
-            states = map_tree(lambda leaf: self._read(leaf) if isinstance(leaf, StoredTensor) else leaf, stored)
+            states = map_tree(self._read_if_tensor, stored)
             return from_library_states(**{ours: states.get(theirs) for ours, theirs in GENERATORS.items()})
 
     def damage(self) -> Iterator[Damage]:
         yield from super().damage()
-        for name in self._random_files.values():
+        for name in self._generator_files.values():
             try:
                 yield from read_file(self._folder, name).damage()
             except CorruptCheckpointError as error:
                 yield Damage(self._folder.path_of(name), str(error))
+
+    def _read_if_tensor(self, leaf: Any) -> Any:
+        return self._read(leaf) if isinstance(leaf, StoredTensor) else leaf

@@ -1,244 +1,219 @@
-"""`torch.distributed.checkpoint`: a pickled index, and files of byte ranges that are each a `torch.save` zip."""
+"""Opens a folder of `torch.distributed.checkpoint` (DCP), by reading its pickled index.
 
-import dataclasses
+The index lists each value under a flattened key, and says which records of which data files hold it.
+"""
+
 import functools
-import itertools
 import math
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from relight._base.boxes import Box, Shape
-from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
-from relight._base.tree import MAX_DEPTH, Node
-from relight._foreign.files.archive import MAGIC, read_archive
-from relight._foreign.files.buffered_reads import NEARBY, Buffered, visit_spans
+from relight._base.errors import UnsupportedFormatError
+from relight._base.tree import MAX_DEPTH
 from relight._foreign.files.checked_file import CheckedFile
-from relight._foreign.files.file_kinds import HEAD, listed_file, mistake, read_file
+from relight._foreign.files.file_kinds import HEAD_SIZE, listed_file, read_file, wrong_kind_error
 from relight._foreign.files.file_metadata import FileMetadata
-from relight._foreign.files.safetensors import read_safetensors
 from relight._foreign.limits import MAX_DIMENSIONS, MAX_PICKLE, checked_shape, damaged, max_expansion, parsing
-from relight._foreign.pickles.plain_tree import unwrapped
+from relight._foreign.pickles.stand_ins import Instance
 from relight._foreign.pickles.unpickler import Unpickler
 from relight._foreign.source import ForeignSource
 from relight._foreign.tools import handwritten, lightning
+from relight._foreign.tools.dcp_records import ChunkedTensor, DcpFile, DcpRecord
 from relight._source.source import Damage, Source
-from relight._source.stored_tensors import Piece, StoredTensor
 from relight._storage import Entry, Folder
 from relight._torch.dtypes import QUANTIZED
 
 METADATA = ".metadata"
-_LIGHTNING = "meta.pt"  # where Lightning and Fabric put what is neither a model nor an optimizer
+_LIGHTNING_FILE = "meta.pt"  # where Lightning and Fabric put what is neither a model nor an optimizer
+_MAX_LIST_GAPS = 1 << 20  # Lists have gaps where DCP dropped an empty dict, but a file may not ask for endless ones.
+
+# Records by their key and, for a chunk, its corner in the tensor. A value that isn't a tensor has None for a corner.
+_Records = dict[tuple[str, Shape | None], DcpRecord]
 
 
 def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
+    """Opens the folder, or returns None if DCP didn't write it."""
     if METADATA not in entries:
         if any(name.endswith(".distcp") for name in entries):
             raise damaged(folder.location, f"it has no {METADATA}, so the save didn't finish or the copy left that out")
         return None
-    files = [read_folder(folder)]
-    stored = files[0].value
+    index = read_folder(folder)
+    files = [index]
+    stored = index.value
     with parsing(folder.location):
-        if _LIGHTNING in entries:
-            files.append(read_file(folder, _LIGHTNING))
-            stored = {**stored, **files[1].value}
-        layout = lightning.sharded_layout(stored) or handwritten.layout(stored, "dcp")
-    return ForeignSource(folder.location, layout, stored, files)
+        if _LIGHTNING_FILE in entries:
+            rest = read_file(folder, _LIGHTNING_FILE)
+            files.append(rest)
+            stored = {**stored, **rest.value}
+        arrangement = lightning.arrange_sharded(stored) or handwritten.arrange(stored, "dcp")
+    return ForeignSource(folder.location, arrangement, stored, files)
 
 
 def read_folder(folder: Folder) -> FileMetadata:
-    """Reads the index and the values that aren't tensors."""
-    path, data = folder.path_of(METADATA), folder.read(METADATA, MAX_PICKLE)
-    if not data.startswith(b"\x80") and (error := mistake(path, data[:HEAD])):
-        raise error
+    """Reads the index and the values that aren't tensors, and returns the folder as if it were one file."""
+    path = folder.path_of(METADATA)
+    data = folder.read(METADATA, MAX_PICKLE)
+    is_pickle = data.startswith(b"\x80")
+    if not is_pickle:
+        error = wrong_kind_error(path, data[:HEAD_SIZE])
+        if error:
+            raise error
+
     with parsing(path):
         unpickler = Unpickler(data, {})
-        metadata = unpickler.load().attributes
-        ranges = _ranges(folder, metadata["storage_data"])
-        files = list({span.file: None for span in ranges.values()})
-        values: dict[str, Any] = {}
-        for key, entry in metadata["state_dict_metadata"].items():
-            is_tensor = "chunks" in entry.attributes
-            values[key] = _tensor(key, entry.attributes, ranges) if is_tensor else ranges[key, None]
-        for file in files:
-            file.check_ranges()
-        stored = sum(file.data.size for file in files)
-        if sum(value.nbytes for value in values.values() if isinstance(value, _Chunked)) > max_expansion(stored):
-            raise ValueError(f"its tensors claim far more than the {stored} bytes that its files hold")
-        others = {key: span for key, span in values.items() if isinstance(span, _Range)}
-        for file in files:
-            file.load([span for span in file.ranges if not span.is_chunk])
-        values |= {key: span.read().value for key, span in others.items()}
-        # The index lists keys by the rank that wrote them. Only the planner kept the order that they had.
-        paths = metadata.get("planner_data") or {}
-        tree = nested({key: values[key] for key in paths if key in values} | values, paths)
-    classes = unpickler.classes.union(*(span.read().classes for span in others.values()))
-    is_raw = any(span.is_raw for span in ranges.values())
-    checksums = not is_raw and all(span.read().checksums for span in others.values())
+        index = unpickler.load().attributes
+        records = _list_records(folder, index["storage_data"])
+        files = list(dict.fromkeys(record.file for record in records.values()))
+        values = _list_values(index["state_dict_metadata"], records)
+        _check_sizes(files, values)
+        non_tensors = _read_non_tensors(files, values)
+        values |= {key: loaded.value for key, loaded in non_tensors.items()}
+        # The index lists keys by the rank that wrote them. Only the planner's paths are in the order that they had.
+        paths = index.get("planner_data") or {}
+        in_saved_order = {key: values[key] for key in paths if key in values} | values
+        tree = nested(in_saved_order, paths)
+
+    classes = unpickler.classes.union(*(loaded.classes for loaded in non_tensors.values()))
+    has_raw_records = any(record.is_raw for record in records.values())
+    checksums = not has_raw_records and all(loaded.checksums for loaded in non_tensors.values())
     return FileMetadata(tree, functools.partial(_damage, files), checksums, classes)
 
 
-@dataclasses.dataclass(eq=False, slots=True)
-class _Range:
-    file: "_File"
-    key: str
-    offset: int
-    length: int
-    is_chunk: bool
-    is_raw: bool = False  # it is a tensor of a safetensors file, which starts at `offset`
-    loaded: FileMetadata | str | None = None  # or what is wrong with it
-
-    def read(self) -> FileMetadata:
-        # Whoever wants one chunk of a file soon wants the others, and fetching them together is far cheaper.
-        if self.loaded is None:
-            with self.file.loading:
-                self.file.load(self.file.ranges)
-        if not isinstance(self.loaded, FileMetadata):
-            raise CorruptCheckpointError(self.loaded)
-        return self.loaded
-
-
-class _File:
-    def __init__(self, data: CheckedFile) -> None:
-        self.data = data
-        self.ranges: list[_Range] = []
-        self.loading = threading.Lock()  # or each thread of a conversion would read them all
-
-    def check_ranges(self) -> None:
-        self.ranges.sort(key=lambda span: (span.offset, span.is_raw))
-        raw = [span for span in self.ranges if span.is_raw]
-        apart = [span for span in self.ranges if not span.is_raw] + raw[:1]
-        overlap = any(a.offset + a.length > b.offset for a, b in itertools.pairwise(apart))
-        if overlap or len({span.key for span in raw}) < len(raw):
-            raise ValueError(f"two values overlap in {self.data.name}")
-
-    def _load_raw(self, ranges: Sequence[_Range]) -> None:
-        with self.data.open() as reader, parsing(self.data.path):
-            weights = read_safetensors(self.data, reader, ranges[0].offset)
-            for span in ranges:
-                span.loaded = FileMetadata(
-                    weights.value[span.key], weights.damage if span is ranges[0] else lambda: iter(())
-                )
-
-    def load(self, ranges: Sequence[_Range]) -> None:
-        """Reads the zip of each range. One that is damaged keeps its error for whoever asks for it."""
-        if raw := [span for span in ranges if span.is_raw and span.loaded is None]:
-            self._load_raw(raw)
-        ranges = [span for span in ranges if span.loaded is None]
-
-        def load(source: Buffered, index: int) -> None:
-            span = ranges[index]
-            try:
-                if source.read(span.offset, len(MAGIC)) != MAGIC:
-                    raise damaged(self.data.path, f"{span.key} isn't where {METADATA} says")
-                span.loaded = read_archive(self.data, source, span.offset, span.length)
-            except (CorruptCheckpointError, UnsupportedFormatError) as error:
-                span.loaded = str(error)
-
-        if ranges:
-            spans = [(span.offset, span.length if span.length < NEARBY else len(MAGIC)) for span in ranges]
-            with self.data.open() as reader, parsing(self.data.path):
-                visit_spans(self.data, reader, spans, load)
-
-
-class _Chunked(StoredTensor):
-    def __init__(self, dtype: torch.dtype, shape: Shape, chunks: dict[Box, _Range]) -> None:
-        self.dtype, self.shape, self._chunks = dtype, shape, chunks
-
-    def boxes(self) -> Sequence[Box]:
-        return list(self._chunks)
-
-    def pieces(self, box: Box) -> Sequence[Piece]:
-        return [self._piece(chunk, span) for chunk, span in self._chunks.items() if chunk.overlap(box)]
-
-    def _piece(self, box: Box, span: _Range) -> Piece:
-        chunk = unwrapped(span.read().value)
-        if isinstance(chunk, Node):
-            raise UnsupportedFormatError(f"{span.key} in {span.file.data.path} is {chunk.kind}. Read it with dcp.load.")
-        if not isinstance(chunk, StoredTensor) or (chunk.dtype, chunk.shape) != (self.dtype, box.size):
-            raise damaged(span.file.data.path, f"a chunk of {span.key} isn't what {METADATA} says")
-        self.conjugate, self.negative = chunk.conjugate, chunk.negative
-        return chunk.pieces(Box.whole(box.size))[0]._replace(box=box)
-
-
-def _ranges(folder: Folder, storage_data: dict[Any, Any]) -> dict[tuple[str, Shape | None], _Range]:
-    """By key and, for a chunk, its offset in the tensor."""
-    entries = folder.entries()
-    files: dict[str, _File] = {}
-    ranges = {}
-    for index, info in storage_data.items():
-        key, corner, place = index.attributes["fqn"], index.attributes.get("offset"), info.attributes
-        name, offset, length = place["relative_path"], place["offset"], place["length"]
-        if (type(key), type(name), type(offset), type(length)) != (str, str, int, int) or min(offset, length) < 0:
-            raise ValueError("a value has no place")
-        if place.get("transform_descriptors"):
-            raise UnsupportedFormatError(f"{folder} was saved through a stream extension. Save it again without.")
-        if name not in files:
-            files[name] = _File(CheckedFile(folder, name, listed_file(folder, entries, name).size))
-        if offset + length > files[name].data.size:
-            raise damaged(folder.path_of(name), f"it is cut short, before byte {offset + length}")
-        span = _Range(files[name], key, offset, length, is_chunk=corner is not None)
-        ranges[key, None if corner is None else _corner(corner)] = span
-    for span in ranges.values():
-        span.file.ranges.append(span)
-    return ranges
-
-
-def _corner(offsets: Any) -> Shape:
-    return tuple(checked_shape((n,))[0] for n in offsets[: MAX_DIMENSIONS + 1])
-
-
-def _tensor(key: str, entry: dict[str, Any], ranges: Mapping[tuple[str, Shape | None], _Range]) -> _Chunked:
-    properties = entry["properties"].state
-    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-    shape = checked_shape(entry["size"])
-    if len(entry["chunks"]) > len(ranges):
-        raise ValueError(f"{key} has more chunks than are stored")
-    chunks = [chunk.attributes for chunk in entry["chunks"]]
-    boxes = {Box(_corner(chunk["offsets"]), checked_shape(chunk["sizes"])): None for chunk in chunks}
-    filled = [box for box in boxes if box.numel]
-    if not isinstance(dtype, torch.dtype) or dtype in QUANTIZED:
-        raise ValueError(f"{key} has no dtype that can be read")
-    if not all(box.fits(shape) for box in filled) or sum(box.numel for box in filled) != math.prod(shape):
-        raise ValueError(f"the chunks of {key} don't make up its shape")
-    for box in boxes:  # a zip is longer than its tensor
-        if span := ranges.get((key, box.offset)):
-            span.is_raw |= span.length == box.numel * dtype.itemsize
-    return _Chunked(dtype, shape, {box: ranges[key, box.offset] for box in filled})
-
-
 def nested(values: dict[str, Any], paths: Mapping[str, Any]) -> dict[Any, Any]:
-    """Undoes the flattening. A path's ints are positions in lists."""
+    """Undoes DCP's flattening, by putting each value at the path that its key has in `paths`.
+
+    The strings in a path are keys of dicts, and its ints are positions in lists. A key without a path stays at the top.
+    """
     root: dict[Any, Any] = {}
-    padding = 1 << 20  # lists have gaps where an empty dict was dropped
+    gaps_left = _MAX_LIST_GAPS + len(values)
     for key, value in values.items():
         path: Sequence[Any] = paths.get(key) or (key,)
-        if len(path) > MAX_DEPTH or not all(type(step) is str or (type(step) is int and step >= 0) for step in path):
+        if len(path) > MAX_DEPTH or not all(map(_is_key_or_position, path)):
             raise ValueError(f"{key} has an impossible path")
         parent: Any = root
-        for depth, step in enumerate(path, 1):
+        for depth, place in enumerate(path):
+            # Make sure that `parent[place]` exists. None marks a place that is still free.
             if type(parent) is list:
-                padding -= max(0, step - len(parent))
-                if padding + len(values) < 0:
+                gaps_left -= max(0, place - len(parent))
+                if gaps_left < 0:
                     raise ValueError(f"{key} lies far beyond the end of its list")
-                parent += [None] * (step + 1 - len(parent))
+                parent += [None] * (place + 1 - len(parent))
             elif type(parent) is dict:
-                parent.setdefault(step, None)
+                parent.setdefault(place, None)
             else:
                 raise ValueError(f"{key} lies inside another value")
-            if parent[step] is None:
-                parent[step] = value if depth == len(path) else [] if type(path[depth]) is int else {}
-            elif depth == len(path):
-                raise ValueError(f"{key} has the path of another value")
-            parent = parent[step]
+
+            is_free = parent[place] is None
+            if depth == len(path) - 1:
+                if not is_free:
+                    raise ValueError(f"{key} has the path of another value")
+                parent[place] = value
+            elif is_free:
+                leads_into_list = type(path[depth + 1]) is int
+                parent[place] = [] if leads_into_list else {}
+            parent = parent[place]
     return root
 
 
-def _damage(files: Sequence[_File]) -> Iterator[Damage]:
-    for span in (span for file in files for span in file.ranges):
-        try:
-            yield from (found._replace(tensors=(span.key,)) for found in span.read().damage())
-        except CorruptCheckpointError as error:
-            yield Damage(span.file.data.path, str(error), (span.key,))
+def _is_key_or_position(place: Any) -> bool:
+    return type(place) is str or (type(place) is int and place >= 0)
+
+
+def _list_records(folder: Folder, storage_data: dict[Instance, Instance]) -> _Records:
+    """Makes a record for each of the index's places, and adds it to its file."""
+    entries = folder.entries()
+    files: dict[str, DcpFile] = {}
+    records: _Records = {}
+    for item, place in storage_data.items():
+        key = item.attributes["fqn"]
+        offsets = item.attributes.get("offset")
+        name = place.attributes["relative_path"]
+        offset = place.attributes["offset"]
+        length = place.attributes["length"]
+        has_right_types = (type(key), type(name), type(offset), type(length)) == (str, str, int, int)
+        if not has_right_types or offset < 0 or length < 0:
+            raise ValueError("a value has no place")
+        if place.attributes.get("transform_descriptors"):
+            raise UnsupportedFormatError(f"{folder} was saved through a stream extension. Save it again without.")
+        if name not in files:
+            size = listed_file(folder, entries, name).size
+            files[name] = DcpFile(CheckedFile(folder, name, size))
+        if offset + length > files[name].data.size:
+            raise damaged(folder.path_of(name), f"it is cut short, before byte {offset + length}")
+        corner = None if offsets is None else _checked_corner(offsets)
+        records[key, corner] = DcpRecord(files[name], key, offset, length, is_chunk=corner is not None)
+    # A later place for the same item has replaced the earlier one by now.
+    for record in records.values():
+        record.file.records.append(record)
+    return records
+
+
+def _checked_corner(offsets: Any) -> Shape:
+    """Checks each offset on its own, because the product of a corner's offsets has no limit as a shape's has."""
+    corner = tuple(offsets[: MAX_DIMENSIONS + 1])
+    for offset in corner:
+        checked_shape((offset,))
+    return corner
+
+
+def _list_values(entries: dict[str, Instance], records: _Records) -> dict[str, Any]:
+    """Returns a `ChunkedTensor` for each key that is a tensor, and the unread `DcpRecord` for each other key."""
+    values: dict[str, Any] = {}
+    for key, entry in entries.items():
+        if "chunks" in entry.attributes:
+            values[key] = _make_tensor(key, entry.attributes, records)
+        else:
+            values[key] = records[key, None]
+    return values
+
+
+def _make_tensor(key: str, entry: dict[str, Any], records: _Records) -> ChunkedTensor:
+    """Makes a tensor from its entry in the index, and marks those of its records that are raw."""
+    properties = entry["properties"].state
+    # Newer versions of torch pickle the properties as a tuple that starts with the dtype.
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    shape = checked_shape(entry["size"])
+    if len(entry["chunks"]) > len(records):
+        raise ValueError(f"{key} has more chunks than are stored")
+    boxes = dict.fromkeys(_box_of(chunk) for chunk in entry["chunks"])
+    filled = [box for box in boxes if box.numel]
+    if not isinstance(dtype, torch.dtype) or dtype in QUANTIZED:
+        raise ValueError(f"{key} has no dtype that can be read")
+    all_inside = all(box.fits(shape) for box in filled)
+    if not all_inside or sum(box.numel for box in filled) != math.prod(shape):
+        raise ValueError(f"the chunks of {key} don't make up its shape")
+    for box in boxes:
+        record = records.get((key, box.offset))
+        # The index doesn't say which records are raw, but a zip is always longer than its tensor.
+        if record and record.length == box.numel * dtype.itemsize:
+            record.is_raw = True
+    return ChunkedTensor(dtype, shape, {box: records[key, box.offset] for box in filled})
+
+
+def _box_of(chunk: Instance) -> Box:
+    return Box(_checked_corner(chunk.attributes["offsets"]), checked_shape(chunk.attributes["sizes"]))
+
+
+def _check_sizes(files: Sequence[DcpFile], values: Mapping[str, Any]) -> None:
+    """Refuses an index that claims more than the files can hold."""
+    for file in files:
+        file.check_records()
+    stored = sum(file.data.size for file in files)
+    claimed = sum(value.nbytes for value in values.values() if isinstance(value, ChunkedTensor))
+    if claimed > max_expansion(stored):
+        raise ValueError(f"its tensors claim far more than the {stored} bytes that its files hold")
+
+
+def _read_non_tensors(files: Sequence[DcpFile], values: Mapping[str, Any]) -> dict[str, FileMetadata]:
+    # Loading these first keeps `read` from loading every chunk's record as well.
+    for file in files:
+        file.load([record for record in file.records if not record.is_chunk])
+    return {key: value.read() for key, value in values.items() if isinstance(value, DcpRecord)}
+
+
+def _damage(files: Sequence[DcpFile]) -> Iterator[Damage]:
+    for file in files:
+        yield from file.damage()

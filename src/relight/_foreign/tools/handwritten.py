@@ -1,16 +1,25 @@
-"""`torch.save` and DCP take any keys, so these are the ones that people use."""
+"""Guesses the components of a checkpoint whose keys are the user's own, as `torch.save` and DCP allow."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from relight._foreign.component_names import is_optimizer_state, is_state_dict, is_weight, keys_by_name, numbered
 from relight._foreign.pickles.objects import state_of
-from relight._foreign.source import Arrangement
+from relight._foreign.source import Arrangement, KeyPath
 from relight._state.adapters.flat_optimizer import is_flat
 
-_FEW = 16  # among more candidates than this, nothing is guessed
-_FILLER = {"state", "states", "dict", "statedict", "sd"}
+_MAX_CANDIDATES = 16  # Among more candidates than this, nothing is guessed.
+_FILLER_WORDS = {"state", "states", "dict", "statedict", "sd"}
+_CONFIG_KEYS = ("config", "cfg", "args", "hparams", "hyper_parameters")
+_WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+|[^\x00-\x7f]+")  # of snake_case or camelCase, or a run that isn't ASCII
+
+
+class _Role(NamedTuple):
+    """How to recognise one of the components that relight has a name for."""
+
+    fits: Callable[[Any], bool]  # says whether a state could be this component's
+    patterns: tuple[str, ...]  # for the stem of its key, from the surest guess to the least sure
 
 
 def _is_dict(value: Any) -> bool:
@@ -21,90 +30,151 @@ def _is_optimizer(value: Any) -> bool:
     return is_optimizer_state(value) or is_flat(value)
 
 
-def _is_setting(value: Any) -> bool:
-    """Such as `"optimizer": "adam"` or `"model": {"width": 8}`, beside the state under another key."""
-    items = value.values() if isinstance(value, dict) and value else [value]
-    return all(isinstance(item, str | int | float | None) for item in items)
-
-
-# For each of our names: what the part must look like, and its key without filler, from the surest guess to the least.
-_ROLES: dict[str, tuple[Callable[[Any], bool], tuple[str, ...]]] = {
-    "ema": (_is_dict, (r"ema", r"ema_(model|net|weights|params)|(model|net|weights|params)_ema")),
-    "optimizer": (_is_optimizer, (r"optimi[sz]er|optim|opt", r"(.*_)?(optimi[sz]er|optim|opt)(_.*)?|adamw?|sgd")),
-    "scheduler": (_is_dict, (r"(lr_?)?(scheduler|sched|schedule)",)),
-    "scaler": (_is_dict, (r"((amp|grad|gradient|loss)_?)?scaler",)),
-    "loader": (_is_dict, (r"(train_)?(data_?)?loader",)),
-    "criterion": (_is_dict, (r"criterion|loss_fn",)),
-    "model": (is_state_dict, (r"model", r"|net|network|module|weights|params", r"(.*_)?(model|net|network)(_.*)?")),
+# Earlier roles choose their keys first, so that "model_ema" isn't taken for the model.
+_ROLES = {
+    "ema": _Role(_is_dict, (r"ema", r"ema_(model|net|weights|params)|(model|net|weights|params)_ema")),
+    "optimizer": _Role(_is_optimizer, (r"optimi[sz]er|optim|opt", r"(.*_)?(optimi[sz]er|optim|opt)(_.*)?|adamw?|sgd")),
+    "scheduler": _Role(_is_dict, (r"(lr_?)?(scheduler|sched|schedule)",)),
+    "scaler": _Role(_is_dict, (r"((amp|grad|gradient|loss)_?)?scaler",)),
+    "loader": _Role(_is_dict, (r"(train_)?(data_?)?loader",)),
+    "criterion": _Role(_is_dict, (r"criterion|loss_fn",)),
+    # The second pattern also matches the empty stem, which "state_dict" has.
+    "model": _Role(
+        is_state_dict, (r"model", r"|net|network|module|weights|params", r"(.*_)?(model|net|network)(_.*)?")
+    ),
 }
-_CONFIGS = ("config", "cfg", "args", "hparams", "hyper_parameters")
 
 
-def layout(value: Any, format: str) -> Arrangement:
+class _TopLevel(NamedTuple):
+    """The dict whose values are the components, and the paths of those that the file has somewhere else."""
+
+    values: dict[Any, Any]
+    moved: dict[Any, KeyPath]
+
+
+def arrange(value: Any, format: str) -> Arrangement:
+    """Finds the components in a value that no known tool wrote. What can't be recognised keeps its own name."""
     state = state_of(value)
     if _is_optimizer(state):
         return Arrangement(format, {"optimizer": value}, origins={"optimizer": ()})
     if is_state_dict(state):
         return Arrangement(format, {"model": value}, origins={"model": ()})
-    if not isinstance(state, dict):
-        parts = _unnamed(value)
-        return Arrangement(
-            format, parts, origins={name: (n,) if "model" in parts else () for n, name in enumerate(parts)}
-        )
-    parts, origins = _named(state)
-    facts = parts | state
-    config = next((facts[key] for key in _CONFIGS if key in facts), None)
+    if isinstance(state, dict):
+        return _arrange_dict(state, format)
+    return _arrange_list(value, format) or Arrangement(format, {"extra": value}, origins={"extra": ()})
+
+
+def _arrange_dict(stored: dict[Any, Any], format: str) -> Arrangement:
+    top = _top_level(stored)
+    keys = keys_by_name(top.values, _guess_names(top.values))
+    components = {name: top.values[key] for name, key in keys.items()}
+    facts = components | stored
     return Arrangement(
-        format, parts, facts.get("step"), facts.get("epoch"), facts.get("metrics"), config, origins=origins
+        format,
+        components,
+        step=facts.get("step"),
+        epoch=facts.get("epoch"),
+        metrics=facts.get("metrics"),
+        config=next((facts[key] for key in _CONFIG_KEYS if key in facts), None),
+        origins={name: top.moved.get(key, (key,)) for name, key in keys.items()},
     )
 
 
-def _named(stored: dict[Any, Any]) -> tuple[dict[str, Any], dict[str, tuple[Any, ...]]]:
-    """The components, and the keys that lead to each."""
-    paths: dict[Any, tuple[Any, ...]] = {}
-    if "model" not in _roles(stored).values() and "model" not in stored:
-        dicts = [key for key, value in stored.items() if _is_dict(value)]
-        holders = [key for key in dicts if len(dicts) <= _FEW and "model" in _roles(stored[key]).values()]
-        weights = {key: value for key, value in stored.items() if type(key) is str and is_weight(value)}
-        if any("." in key for key in weights):  # a state dict that more keys were added to
-            weights = {key: value for key, value in weights.items() if key not in ("step", "epoch", "loss")}
-            stored = {"model": weights, **{key: value for key, value in stored.items() if key not in weights}}
-            paths = {"model": ()}
-        elif len(holders) == 1:  # a Stateful object, or a trainer's `state`, puts everything one level down
-            inner, outer = stored[holders[0]], {key: value for key, value in stored.items() if key != holders[0]}
-            if inner.keys().isdisjoint(outer):
-                stored, paths = {**inner, **outer}, {key: (holders[0], key) for key in inner}
-    keys = keys_by_name(stored, _roles(stored))
-    return {name: stored[key] for name, key in keys.items()}, {n: paths.get(key, (key,)) for n, key in keys.items()}
+def _arrange_list(value: Any, format: str) -> Arrangement | None:
+    """Arranges a short list that has a model in it, such as `[model.state_dict(), optimizer.state_dict(), epoch]`."""
+    if not isinstance(value, list | tuple) or len(value) > _MAX_CANDIDATES:
+        return None
+    kinds = [_kind_of(state_of(item)) for item in value]
+    if "model" not in kinds:
+        return None
+    components = {}
+    origins = {}
+    for position, kind in enumerate(kinds):
+        name = numbered(kind, kinds[:position].count(kind))
+        components[name] = value[position]
+        origins[name] = (position,)
+    return Arrangement(format, components, origins=origins)
 
 
-def _roles(stored: dict[Any, Any]) -> dict[Any, str]:
-    """Our name for each key that is the only candidate for it."""
+def _kind_of(state: Any) -> str:
+    if is_state_dict(state):
+        return "model"
+    if is_optimizer_state(state):
+        return "optimizer"
+    return "extra"
+
+
+def _top_level(stored: dict[Any, Any]) -> _TopLevel:
+    """Brings the model to the top level, if its weights lie among the other keys or it is one level down."""
+    if _has_model(stored) or "model" in stored:
+        return _TopLevel(stored, {})
+    holders = [key for key, value in stored.items() if _is_dict(value)]
+    if len(holders) > _MAX_CANDIDATES:
+        holders = []
+    holders = [key for key in holders if _has_model(stored[key])]
+    weights = {key: value for key, value in stored.items() if type(key) is str and is_weight(value)}
+
+    if any("." in key for key in weights):  # It is a state dict that more keys were added to.
+        model = {key: value for key, value in weights.items() if key not in ("step", "epoch", "loss")}
+        rest = {key: value for key, value in stored.items() if key not in model}
+        return _TopLevel({"model": model, **rest}, {"model": ()})
+    if len(holders) == 1:  # A Stateful object, or a trainer's `state`, puts everything one level down.
+        holder = holders[0]
+        inner = stored[holder]
+        outer = {key: value for key, value in stored.items() if key != holder}
+        if inner.keys().isdisjoint(outer):
+            return _TopLevel({**inner, **outer}, {key: (holder, key) for key in inner})
+    return _TopLevel(stored, {})
+
+
+def _has_model(stored: dict[Any, Any]) -> bool:
+    return "model" in _guess_names(stored).values()
+
+
+def _guess_names(stored: dict[Any, Any]) -> dict[Any, str]:
+    """Maps each key that is the only candidate for a role to the name of that role."""
     stems = {key: _stem(key) for key in stored if type(key) is str and len(key) < 100}
-    ours: dict[Any, str] = {}
-    for name, (fits, patterns) in _ROLES.items():
-        own = state_of(stored.get(name))
-        if fits(own) or not (_is_setting(own) or (name == "model" and not _is_dict(own))):
-            ours[name] = name
+    names: dict[Any, str] = {}
+    for name, role in _ROLES.items():
+        namesake = state_of(stored.get(name))
+        if role.fits(namesake) or not _gives_way(name, namesake):
+            names[name] = name
             continue
-        for pattern in patterns:
-            keys = [key for key, stem in stems.items() if key not in ours and re.fullmatch(pattern, stem)]
-            if len(keys) > _FEW or (keys := [key for key in keys if fits(state_of(stored[key]))]):
-                ours.update({keys[0]: name} if len(keys) == 1 else {})
-                break
-    return ours
+        unclaimed = {key: stem for key, stem in stems.items() if key not in names}
+        key = _only_candidate(role, unclaimed, stored)
+        if key is not None:
+            names[key] = name
+    return names
+
+
+def _gives_way(name: str, value: Any) -> bool:
+    """Says whether a value that is stored under a role's own name leaves that name to another key.
+
+    A missing value does, and so does a setting, such as `"optimizer": "adam"` or `"model": {"width": 8}`.
+    """
+    if name == "model" and not _is_dict(value):
+        return True
+    items = value.values() if _is_dict(value) and value else [value]
+    return all(isinstance(item, str | int | float | None) for item in items)
+
+
+def _only_candidate(role: _Role, stems: Mapping[str, str], stored: dict[Any, Any]) -> str | None:
+    """Returns the key that the surest of the role's patterns finds, or None if there is none or there are several."""
+    for pattern in role.patterns:
+        matching = [key for key, stem in stems.items() if re.fullmatch(pattern, stem)]
+        if len(matching) > _MAX_CANDIDATES:
+            return None
+        candidates = [key for key in matching if role.fits(state_of(stored[key]))]
+        if len(candidates) == 1:
+            return candidates[0]
+        if candidates:
+            return None
+    return None
 
 
 def _stem(key: str) -> str:
-    words = re.findall(r"[A-Z]?[a-z0-9]+|[A-Z]+|[^\x00-\x7f]+", key)
-    return "_".join(word.lower() for word in words if word.lower() not in _FILLER) if words else key
-
-
-def _unnamed(value: Any) -> dict[str, Any]:
-    """A list such as `[model.state_dict(), optimizer.state_dict(), epoch]`, or one lone value."""
-    if isinstance(value, list | tuple) and len(value) <= _FEW:
-        states = [state_of(item) for item in value]
-        kinds = ["model" if is_state_dict(s) else "optimizer" if is_optimizer_state(s) else "extra" for s in states]
-        if "model" in kinds:
-            return {numbered(kind, kinds[:index].count(kind)): value[index] for index, kind in enumerate(kinds)}
-    return {"extra": value}
+    """Returns a key in snake case and without filler words, so that "modelStateDict" becomes "model"."""
+    words = [word.lower() for word in _WORD.findall(key)]
+    if not words:
+        return key
+    return "_".join(word for word in words if word not in _FILLER_WORDS)
