@@ -11,11 +11,12 @@ import safetensors.torch
 import torch
 from support.folders import flip_bit
 from support.foreign import assert_same, read_everything, rezip, save_dcp, states, trained, with_pickle
+from support.syscalls import count_reads
 
 import relight
 from relight._foreign.detection import open_foreign
 from relight._source import source
-from relight._storage import local, locate
+from relight._storage import locate
 
 WRITERS = {
     "zip": torch.save,
@@ -33,9 +34,7 @@ def path(tmp_path):
 @pytest.fixture
 def reads(monkeypatch):
     """The size of each read from a disk."""
-    sizes, read_into = [], local._Reader.read_into
-    monkeypatch.setattr(local._Reader, "read_into", lambda *args: sizes.append(read_into(*args)) or sizes[-1])
-    return sizes
+    return count_reads(monkeypatch)
 
 
 def flip(path, values):

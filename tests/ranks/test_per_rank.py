@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from support.layouts import assert_equal, build, mesh, train
+from support.syscalls import count_reads
 from support.training import Tally
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -15,7 +16,6 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import relight
-from relight._storage import local
 
 MIB = 1 << 20
 
@@ -162,13 +162,12 @@ def test_writing_is_shared_and_a_rank_reads_only_its_blocks(ranks, tmp_path):
         line = mesh(data=4)
         big, small = torch.rand(64, MIB // 4), [torch.rand(MIB // 4) for _ in range(8)]
         relight.save({"big": big, "small": small}, tmp_path)
-        counts, read = [], local._Reader.read_into
-        local._Reader.read_into = lambda *args: counts.append(read(*args)) or counts[-1]
+        counts = count_reads(pytest.MonkeyPatch())
         state = {"big": distribute_tensor(torch.zeros_like(big), line, [Shard(0)], src_data_rank=None)}
         relight.restore(state, tmp_path)
         assert torch.equal(state["big"].to_local(), big.chunk(4)[dist.get_rank()])
         return sum(counts)
 
-    assert max(ranks.run(4, job)) < 21 * MIB
+    assert 16 * MIB <= max(ranks.run(4, job)) < 21 * MIB
     written = [sum(map(os.path.getsize, tmp_path.glob(f"*-{rank}-0.safetensors"))) // MIB for rank in range(4)]
     assert sorted(written) == [2, 3, 3, 64]

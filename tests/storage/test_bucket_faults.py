@@ -10,7 +10,7 @@ from support.blocks import MIB, noise, read_blocks, write_blocks
 from support.minio import KEY, SECRET, free_port
 from support.proxy import CUT, CUT_BODY, LOSE_REPLY
 
-from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
+from relight import CheckpointNotFoundError, RunConflictError, StorageError
 from relight._base.parallel import run_each
 from relight._storage import LOCK, locate
 from relight._storage.bucket import folder as bucket_folder

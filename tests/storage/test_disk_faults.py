@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from relight._base.errors import CheckpointNotFoundError, StorageError
-from relight._storage import local, locate
+from relight import CheckpointNotFoundError, StorageError
+from relight._storage import locate, system_calls
 
 
 @pytest.fixture
@@ -58,7 +58,7 @@ def test_a_passing_error_is_outlasted(folder, fail, function, code):
 
 
 def test_an_error_that_stays_is_raised_and_leaves_no_file(folder, fail, monkeypatch):
-    monkeypatch.setattr(local, "_PATIENCE", 0.1)
+    monkeypatch.setattr(system_calls, "_PATIENCE", 0.1)
     fail("pwrite", errno.EIO, times=10**9)
     with pytest.raises(StorageError, match="Input/output error"):
         folder.write("data", b"content")

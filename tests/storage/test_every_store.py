@@ -8,7 +8,7 @@ import threading
 import pytest
 from support.blocks import MIB, noise, read_blocks, write_blocks
 
-from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
+from relight import CheckpointNotFoundError, RunConflictError, StorageError
 from relight._base.parallel import run_each
 from relight._storage import Entry, locate
 

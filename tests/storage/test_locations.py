@@ -9,7 +9,7 @@ import pytest
 from support import azurite
 from support.minio import BUCKET, KEY, SECRET, free_port
 
-from relight._base.errors import StorageError
+from relight import StorageError
 from relight._storage import locate, urls
 from relight._storage.bucket.settings import resolve
 

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from relight._storage import local, local_lock
+from relight._storage import local, local_files, local_lock, system_calls
 
 CALLS = frozenset(
     {"close", "flock", "fstat", "fsync", "ftruncate", "link", "listdir", "makedirs", "open", "posix_fallocate", "pread"}
@@ -30,10 +30,25 @@ def intercepted(handle):
     """Each call becomes `handle(name, call, args)`. One thread makes them at a time, so their order repeats."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(local.LocalFolder, "threads", 1)
-        for module in (local, local_lock):
+        for module in (local, local_files, local_lock, system_calls):
             patch.setattr(module, "os", _Module(os, handle))
+        for module in (local_lock, system_calls):
             patch.setattr(module, "fcntl", _Module(fcntl, handle))
         yield
+
+
+def count_reads(monkeypatch):
+    """Returns a list that gets the size of each read from a disk."""
+    sizes = []
+    preadv = os.preadv
+
+    def counted(*args):
+        size = preadv(*args)
+        sizes.append(size)
+        return size
+
+    monkeypatch.setattr(os, "preadv", counted)
+    return sizes
 
 
 def path_of(fd):

@@ -17,7 +17,7 @@ from support.stamped import debris_in, new_state, restamp, stamp_of, stamps_in
 from support.syscalls import intercepted
 
 import relight
-from relight._storage import local
+from relight._storage import system_calls
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -187,7 +187,7 @@ def trial(operation, wanted, fault, run):
 
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_failing_call_loses_nothing_and_the_next_try_works(tmp_path, monkeypatch, scale, two_steps, name):
-    monkeypatch.setattr(local, "Backoff", TwoRetries)
+    monkeypatch.setattr(system_calls, "Backoff", TwoRetries)
     run, counts = tmp_path / "run", collections.Counter()
 
     def try_with(fault):

@@ -14,13 +14,18 @@ from relight._torch import devices
 
 
 def copy_range(data: torch.Tensor | StoredTensor, start: int, into: memoryview) -> list[Request]:
-    """Copies a live tensor's bytes from `start` on. For a stored one, returns the requests that would."""
+    """Fills `into` with a tensor's bytes in row-major order, from byte `start` on.
+
+    A live tensor is copied at once. For a stored one nothing is read yet: the result is the requests that fill `into`.
+    """
     if isinstance(data, torch.Tensor) and devices.is_raw(data):
         ctypes.memmove(address_of(into), data.data_ptr() + start, len(into))
         return []
-    requests, done = [], 0
+    requests = []
+    done = 0
     with torch.inference_mode(False):
-        flat, first = torch.frombuffer(into, dtype=torch.uint8).view(data.dtype), start // data.dtype.itemsize
+        flat = torch.frombuffer(into, dtype=torch.uint8).view(data.dtype)
+        first = start // data.dtype.itemsize
         for box in boxes_of_range(tuple(data.shape), first, first + len(flat)):
             target = flat[done : done + box.numel].view(box.size)
             done += box.numel
@@ -32,14 +37,18 @@ def copy_range(data: torch.Tensor | StoredTensor, start: int, into: memoryview) 
 
 
 def content_digests(tensors: Sequence[torch.Tensor]) -> list[bytes]:
-    buffer, digests = allocate(BLOCK_SIZE), []
+    """Hashes each tensor's bytes in row-major order, so that neither strides nor the device change the result."""
+    buffer = allocate(BLOCK_SIZE)
+    digests = []
     for tensor in tensors:
-        hasher, size = xxhash.xxh3_128(), tensor.numel() * tensor.itemsize
+        hasher = xxhash.xxh3_128()
+        size = tensor.numel() * tensor.itemsize
         if size and devices.is_raw(tensor):
             hasher.update(view_of(tensor.data_ptr(), size))
         else:
             for start in range(0, size, BLOCK_SIZE):
-                copy_range(tensor, start, buffer[: size - start])
-                hasher.update(buffer[: size - start])
+                block = buffer[: size - start]
+                copy_range(tensor, start, block)
+                hasher.update(block)
         digests.append(hasher.digest())
     return digests

@@ -8,9 +8,18 @@ GRADIENTS = "__gradients__"
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
-    """How another tool had laid a checkpoint out, so that converting it back gives what that tool expects."""
+    """How another tool had laid a checkpoint out, so that converting it back gives what that tool expects.
+
+    It is stored in a checkpoint's root, so the names of its fields are part of the format.
+
+    Attributes:
+        format: The name of the other tool's format.
+        keys: For each component, the keys that led to it in the other tool's tree, where the user chose them.
+        spellings: For each component whose keys lost a wrapper's prefix, the original keys in order.
+        is_sequence: Whether the components were the items of a list.
+    """
 
     format: str
-    keys: dict[str, list[str | int]] = {}  # that led to each component, where they were the user's own
-    spellings: dict[str, list[str]] = {}  # a component's keys in order, where wrappers' names were removed from them
-    is_sequence: bool = False  # the components were the items of a list
+    keys: dict[str, list[str | int]] = {}
+    spellings: dict[str, list[str]] = {}
+    is_sequence: bool = False

@@ -11,20 +11,42 @@ from relight._source.metadata import Origin
 from relight._source.read_scheduler import read_requests
 from relight._source.stored_tensors import DataFile, Request, StoredTensor
 
-SLAB = 32 << 20  # bytes of a tensor to hold at once when streaming it
+SLAB = 32 << 20  # How many bytes of a tensor are held at once when it is streamed.
 
 
 class Damage(NamedTuple):
+    """One thing that is wrong with a file of a checkpoint."""
+
     file: str
     problem: str
-    tensors: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()  # The paths of the tensors that it affects, where those are known.
 
 
 class Source(ABC):
     """An opened checkpoint that has read no tensor and holds no open file.
 
     Its trees are those of `relight._base.tree`, with a `StoredTensor` for each dense tensor. Callers don't change
-    them.
+    them. To get values, a caller passes requests to `fill`, and calls `finish` before it trusts what was read. One
+    thread at a time does that; the reading threads start and end inside `fill`.
+
+    Attributes:
+        format: The name of the format, for display. To decide what to do, ask the flags below instead.
+        path: Where the checkpoint is, for messages.
+        components: The names of the top-level parts of the state, such as "model" and "optimizer".
+        step: The training step at which it was saved, if it says.
+        epoch: The epoch in which it was saved, if it says.
+        metrics: The numbers that were recorded with it.
+        config: The user's settings that were saved with it.
+        history: Its record of the earlier stages of the run.
+        partial: Whether it was saved with only some of the run's components.
+        world_size: The number of ranks that saved it, in formats where ranks have state of their own.
+        can_resume_exactly: Whether the format holds a run's whole state, so that no part of a resume is a guess.
+        records_classes: Whether it names the class of each stateful object, and holds none of its functions.
+        strips_wrapper_names: Whether its reader takes a leading "module." off a model's keys.
+        has_own_keys: Whether `contents` is laid out as another tool did it, and not by component.
+        checksums: Whether `damage` can tell that a value has changed.
+        classes: The classes and functions that its pickles refer to.
+        notes: What a run that resumes from it should know. Each note makes the resume inexact.
     """
 
     format: str
@@ -36,36 +58,36 @@ class Source(ABC):
     config: Any = None
     history: Sequence[Mapping[str, Any]] = ()
     partial = False
-    world_size: int | None = None  # of the job that saved it, where ranks have state of their own
-    can_resume_exactly = False  # whether it holds a run's whole state, so that no part of it is a guess
-    records_classes = False  # whether it names the class of each stateful object, and holds none of its functions
-    strips_wrapper_names = True  # whether its reader takes a leading "module." off a model's keys
-    has_own_keys = True  # whether `contents` is laid out as another tool did it, and not by component
-    checksums = False  # whether `damage` can tell a changed value
-    classes: Sequence[str] = ()  # what its pickles refer to
-    notes: Sequence[str] = ()  # what a run that resumes from it should know; each makes the resume inexact
+    world_size: int | None = None
+    can_resume_exactly = False
+    records_classes = False
+    strips_wrapper_names = True
+    has_own_keys = True
+    checksums = False
+    classes: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
     def __init__(self) -> None:
-        self._touched: set[DataFile] = set()
+        self._unfinished: set[DataFile] = set()  # The files that were read since the last `finish`.
 
     @abstractmethod
     def tree(self, component: str, rank: int | None = None) -> Any:
-        """A component as `rank` saved it. With None, what differs between ranks is wrapped in `PerRank`."""
+        """Returns a component as `rank` saved it. With None, what differs between ranks is wrapped in `PerRank`."""
 
     def contents(self, rank: int | None = None) -> Any:
-        """What `load` returns. Another tool's format gives it under that tool's own keys."""
+        """Returns the whole tree, as `load` gives it. Another tool's format keeps that tool's own keys."""
         return {name: self.tree(name, rank) for name in self.components}
 
     def generators(self, rank: int) -> dict[str, Any] | None:
-        """The global generators' states on a rank, as `relight._torch.generators` takes them."""
+        """Returns the states of a rank's global generators, if saved, as `relight._torch.generators` takes them."""
         return None
 
     def gradients(self, rank: int | None) -> dict[str, Any] | None:
-        """Pending gradients by parameter path."""
+        """Returns the gradients that were waiting for an optimizer step, by parameter path, if they were saved."""
         return None
 
     def origin(self) -> Origin | None:
-        """How another tool laid it out, if one did."""
+        """Returns how another tool laid the checkpoint out, or None if no other tool did."""
         return None
 
     @abstractmethod
@@ -73,17 +95,22 @@ class Source(ABC):
         """Reads every byte, and yields what is wrong."""
 
     def fill(self, requests: Sequence[Request]) -> None:
-        """Reads in parallel and in bounded memory. Ask for many at once: neighbours in a file share a read."""
-        self._touched |= read_requests(requests)
+        """Fills the target of each request, in parallel and in bounded memory.
+
+        Pass many requests at once, because neighbours in a file share a read.
+        """
+        self._unfinished |= read_requests(requests)
 
     def finish(self) -> None:
         """Ends a series of fills. What they gave can be trusted only once this returns."""
-        while self._touched:
-            self._touched.pop().finish()
+        while self._unfinished:
+            self._unfinished.pop().finish()
 
     def stream(self, stored: StoredTensor, box: Box | None = None) -> Iterator[tuple[Box, torch.Tensor]]:
-        """A tensor of any size as slabs, in row-major order."""
-        for slab in slabs(box or Box.whole(stored.shape), SLAB // stored.dtype.itemsize):
+        """Yields a tensor of any size, or a box of it, in row-major order as slabs of at most `SLAB` bytes."""
+        wanted = box or Box.whole(stored.shape)
+        most_elements = SLAB // stored.dtype.itemsize
+        for slab in slabs(wanted, most_elements):
             values = torch.empty(slab.size, dtype=stored.dtype, device="cpu")
             self.fill([Request(stored, slab, values)])
             yield slab, values

@@ -14,20 +14,29 @@ from relight._storage import FileReader, Folder
 
 
 class DataFile:
-    """A file that holds tensors. A format with checksums extends `read` and `finish` to check them."""
+    """A file that holds tensors. A format with checksums extends `read` and `finish` to check them.
 
-    block_size = ALIGNMENT  # reads start at a multiple of this, and stop at one or at the end of the file
+    It holds nothing open. Many threads call `read` at once, and `finish` is called after they have ended.
+
+    Attributes:
+        block_size: Reads start at a multiple of this, and stop at one or at the end of the file.
+        window: The most that one read takes. No read crosses a multiple of this.
+    """
+
+    block_size = ALIGNMENT
 
     def __init__(self, folder: Folder, name: str, size: int) -> None:
-        self.folder, self.name, self.size = folder, name, size
+        self.folder = folder
+        self.name = name
+        self.size = size
         self.path = folder.path_of(name)
-        self.window = round_up(folder.read_size, self.block_size)  # no read crosses a multiple of this
+        self.window = round_up(folder.read_size, self.block_size)
 
     def open(self) -> FileReader:
         return self.folder.reader(self.name)
 
     def read(self, reader: FileReader, start: int, stop: int, buffer: memoryview) -> None:
-        """Puts those bytes at the front of `buffer`, which has room to the next block. Many threads call this."""
+        """Puts bytes `start` to `stop` at the front of `buffer`, which has room up to the end of their last block."""
         if reader.read_into(start, buffer) < stop - start:
             raise CorruptCheckpointError(f"{self.path} is cut short, before byte {stop}. Copy it again.")
 
@@ -40,31 +49,34 @@ class Piece(NamedTuple):
 
     box: Box
     file: DataFile
-    offset: int  # of the first element, in bytes
-    strides: Shape | None = None  # in elements, none negative; None for row-major
+    offset: int  # The position of the first element in the file, in bytes.
+    strides: Shape | None = None  # They count elements and are never negative. None means row-major.
 
 
 class StoredTensor(ABC):
-    """A dtype and a global shape. Names that share a tensor, as tied weights do, share the object."""
+    """A tensor in a checkpoint: its dtype, its global shape, and a way to find its bytes.
+
+    Names that share a tensor, as tied weights do, share this object.
+    """
 
     __slots__ = ("dtype", "shape")
 
     dtype: torch.dtype
     shape: Shape
-    device = "cpu"  # the type of device that it was saved from
-    conjugate = False  # the file holds the values before conjugation
-    negative = False  # or before negation
+    device = "cpu"  # The type of device that it was saved from.
+    conjugate = False  # Whether the values in the file have yet to be conjugated.
+    negative = False  # Whether the values in the file have yet to be negated.
 
     @abstractmethod
     def boxes(self) -> Sequence[Box]:
-        """How it was split when it was saved."""
+        """Returns the boxes into which the tensor was split when it was saved."""
 
     @abstractmethod
     def pieces(self, box: Box) -> Sequence[Piece]:
-        """At least the pieces that overlap `box`. This may read metadata, so ask only for what is needed."""
+        """Returns at least the pieces that overlap `box`. It may read metadata, so ask only for what is needed."""
 
     def was_held(self, box: Box, rank: int) -> bool:
-        """False if `rank` is known to have had some other part when it was saved."""
+        """Tells whether `rank` held `box` when the tensor was saved. Where that isn't known, the answer is True."""
         return True
 
     @property
@@ -76,12 +88,13 @@ class StoredTensor(ABC):
 
 
 class WholeTensor(StoredTensor):
-    """The common case: one piece."""
+    """A tensor that is stored in one piece, as most are."""
 
     def __init__(
         self, dtype: torch.dtype, shape: Shape, file: DataFile, offset: int, strides: Shape | None = None
     ) -> None:
-        self.dtype, self.shape = dtype, shape
+        self.dtype = dtype
+        self.shape = shape
         self.piece = Piece(Box.whole(shape), file, offset, strides)
 
     def boxes(self) -> Sequence[Box]:
@@ -92,7 +105,10 @@ class WholeTensor(StoredTensor):
 
 
 class Request(NamedTuple):
-    """Copy `box` of `stored` into `target`, which has the box's size and any dtype, strides and device."""
+    """Asks for `box` of `stored` to be copied into `target`, which has the box's size.
+
+    The target may have any dtype, strides and device.
+    """
 
     stored: StoredTensor
     box: Box

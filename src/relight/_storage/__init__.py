@@ -1,4 +1,7 @@
-"""Where checkpoints live."""
+"""The places where checkpoints are kept: folders on a disk and in object stores, behind one interface.
+
+`locate` turns a path or URL into a `Folder`. Nothing here knows about torch or about any checkpoint format.
+"""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +17,10 @@ Location = str | os.PathLike[str]
 
 
 def locate(path: Location, storage_options: Mapping[str, Any] | None = None) -> Folder:
-    """The folder that a path or URL names. For a file, that is `.name` inside `.parent()`."""
+    """Returns the folder that a path or URL names, without looking whether it exists.
+
+    If the path names a file, that file is the result's `name` inside the result's `parent()`.
+    """
     text = os.fspath(path)
     if not isinstance(text, str):
         raise TypeError(f"a path must be a str or a Path, not {type(path).__name__}")
@@ -25,6 +31,7 @@ def locate(path: Location, storage_options: Mapping[str, Any] | None = None) -> 
     place = urls.parse(text)
     if isinstance(place, str):
         return LocalFolder(os.path.expanduser(place))
+    # Imported here, so that someone who only uses disks doesn't pay for loading obstore.
     from relight._storage.bucket import open_folder
 
     return open_folder(place, storage_options or {})

@@ -9,18 +9,20 @@ from collections.abc import Iterator
 from relight._base.errors import RunConflictError, StorageError
 from relight._storage.local import LocalFolder
 
-_AT_CWD, _EXCHANGE = -100, 2
+# Linux's constants for `renameat2`, which Python doesn't wrap.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 
 
 def is_same(first: str, second: str) -> bool:
-    """Whether two paths or URLs lead to one file or folder."""
+    """Tells whether two paths or URLs lead to one file or folder."""
     with contextlib.suppress(OSError):
         return first == second or os.path.samefile(first, second)
     return False
 
 
 def is_movable(folder: LocalFolder) -> bool:
-    """Whether another folder can take its place without breaking a link, a mount or the working directory."""
+    """Tells whether another folder can take its place without breaking a link, a mount or the working directory."""
     path = folder.path
     if not os.path.lexists(path):
         return True
@@ -29,12 +31,16 @@ def is_movable(folder: LocalFolder) -> bool:
 
 
 def move(old: LocalFolder, new: LocalFolder, replace: bool) -> None:
-    """Gives a file a new name. It may keep the old one too."""
-    with _arriving(new):
+    """Gives a file a new name, durably. The old name may remain too, so the caller deletes it.
+
+    Unless `replace` is set, a file that already has the new name stays, and `RunConflictError` is raised.
+    """
+    with _renaming_to(new):
         if not replace:
             try:
-                os.link(old.path, new.path)  # unlike a rename, it fails if the name is taken
-            except OSError:  # which is also how a file system without hard links answers
+                os.link(old.path, new.path)  # Unlike a rename, this fails if the name is taken.
+            except OSError:
+                # If the name is free, the file system has no hard links, and a rename has to do.
                 if os.path.lexists(new.path):
                     raise FileExistsError(errno.EEXIST, new.path) from None
             else:
@@ -43,16 +49,15 @@ def move(old: LocalFolder, new: LocalFolder, replace: bool) -> None:
 
 
 def move_folder(old: LocalFolder, new: LocalFolder) -> None:
-    """`new` must be absent or empty."""
-    with _arriving(new):
+    """Renames a folder, durably. `new` must be absent or empty."""
+    with _renaming_to(new):
         os.rename(old.path, new.path)
 
 
 def exchange(first: LocalFolder, second: LocalFolder) -> None:
     """Swaps two folders: at one instant where the system can, and otherwise with `second` absent for a moment."""
-    with _arriving(second):
-        swap = getattr(ctypes.CDLL(None), "renameat2", None)
-        if swap and swap(_AT_CWD, os.fsencode(first.path), _AT_CWD, os.fsencode(second.path), _EXCHANGE) == 0:
+    with _renaming_to(second):
+        if _exchange_atomically(first.path, second.path):
             return
         aside = first.path + "-replaced"
         os.rename(second.path, aside)
@@ -64,12 +69,22 @@ def exchange(first: LocalFolder, second: LocalFolder) -> None:
         os.rename(aside, first.path)
 
 
+def _exchange_atomically(first: str, second: str) -> bool:
+    """Returns False, having changed nothing, if the system or the file system can't."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    status: int = renameat2(_AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE)
+    return status == 0
+
+
 @contextlib.contextmanager
-def _arriving(at: LocalFolder) -> Iterator[None]:
+def _renaming_to(target: LocalFolder) -> Iterator[None]:
+    """Words the errors of a rename to `target`, and makes the new name durable if there were none."""
     try:
         yield
     except OSError as error:
         if error.errno in (errno.EEXIST, errno.ENOTEMPTY):
-            raise RunConflictError(f"Another process wrote {at} meanwhile, and it was left alone.") from None
-        raise StorageError(f"Could not publish {at}: {error.strerror}. Check the disk and permissions.") from error
-    at.parent().sync()
+            raise RunConflictError(f"Another process wrote {target} meanwhile, and it was left alone.") from None
+        raise StorageError(f"Could not publish {target}: {error.strerror}. Check the disk and permissions.") from error
+    target.parent().sync()

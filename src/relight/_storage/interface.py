@@ -1,4 +1,4 @@
-"""What a store must do for the one commit protocol to work on it.
+"""What a store must offer for checkpoints to be committed on it. A new kind of store implements these classes.
 
 A missing file is a `CheckpointNotFoundError`. Every other failure is a `StorageError`.
 """
@@ -7,13 +7,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple, Self
 
+LOCK = ".relight-lock"  # The name of the file that says who may write in a folder.
+PENDING = ".relight-pending"  # Ends the name of a file that `publish` hasn't renamed yet.
+
 
 class Entry(NamedTuple):
+    """A file or folder in a listing. `size` is in bytes, and means nothing for a folder."""
+
     is_folder: bool
     size: int
 
 
 class _Closing(ABC):
+    """Something that a `with` statement closes."""
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -37,18 +44,27 @@ class FileReader(_Closing):
         """
 
     def read(self, offset: int, size: int) -> bytes:
-        buffer = bytearray(max(0, min(size, self.size - offset)))
-        return bytes(buffer[: self.read_into(offset, memoryview(buffer))]) if buffer else b""
+        """Returns `size` bytes from `offset` on, or fewer if the file ends first."""
+        available = min(size, self.size - offset)
+        if available <= 0:
+            return b""
+        buffer = bytearray(available)
+        count = self.read_into(offset, memoryview(buffer))
+        return bytes(buffer[:count])
 
 
 class FileWriter(_Closing):
-    """Writes one new file. Closing it before `finish` abandons it."""
+    """Writes one new file. Closing it before `finish` abandons the file.
+
+    Many threads may call `write` at once. One thread calls `finish` and `close`, after all writes have returned.
+    """
 
     @abstractmethod
     def write(self, offset: int, data: memoryview) -> None:
         """Takes one part, after which `data` may be reused.
 
-        Parts tile the file. They come from any number of threads, which start them in ascending order.
+        Together the parts cover the file, with no gap or overlap.
+        They come from any number of threads, which start them in ascending order.
         """
 
     @abstractmethod
@@ -65,17 +81,27 @@ class Lock(_Closing):
 
 
 class Folder(ABC):
-    """A folder or key prefix, which need not exist. Names are single path segments."""
+    """A folder on a disk or a key prefix in a bucket, which need not exist. Any thread may call its methods.
 
-    location: str  # for messages and for `Checkpoint.path`; holds no secret
-    name: str  # the last segment
-    threads: int  # how many transfers to keep going at once
-    read_size: int  # how many bytes each read should ask for
+    Each `name` that a method takes is a single path segment.
+
+    Attributes:
+        location: The path or URL, for messages and for `Checkpoint.path`. It holds no secret.
+        name: The last segment of the location.
+        threads: How many transfers to keep going at once.
+        read_size: How many bytes each read should ask for.
+    """
+
+    location: str
+    name: str
+    threads: int
+    read_size: int
 
     def __str__(self) -> str:
         return self.location
 
     def path_of(self, name: str) -> str:
+        """Returns the location of something inside the folder, for messages."""
         return f"{self.location.rstrip('/')}/{name}"
 
     @abstractmethod
@@ -86,17 +112,18 @@ class Folder(ABC):
 
     @abstractmethod
     def entries(self) -> dict[str, Entry]:
-        """What is directly inside. Empty if there is no such folder."""
+        """Lists what is directly inside, by name. A folder that doesn't exist has no entries."""
 
     @abstractmethod
-    def stat(self, name: str) -> Entry | None: ...
+    def stat(self, name: str) -> Entry | None:
+        """Looks up one entry, and returns None if there is none of that name."""
 
     @abstractmethod
     def reader(self, name: str) -> FileReader: ...
 
     @abstractmethod
     def writer(self, name: str, size: int) -> FileWriter:
-        """Starts a file of at most `size` bytes, in a folder that has been created."""
+        """Starts a file of at most `size` bytes. The folder must have been created, and the name must be free."""
 
     @abstractmethod
     def create(self) -> None:
@@ -111,38 +138,36 @@ class Folder(ABC):
         """Sets a small file atomically and durably.
 
         `replacing` is the content that the caller last saw, or None for no file. If that isn't what is there,
-        another writer is at work: `RunConflictError`.
+        another writer is at work, and `RunConflictError` is raised.
         """
 
     @abstractmethod
     def link(self, name: str, source: "Folder", source_name: str) -> bool:
-        """Adds a file with another's content without moving its bytes. False if that can't be done."""
+        """Adds a file with another's content without moving its bytes. Returns False if that can't be done."""
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None:
         """Deletes files. One that is gone already is no error."""
 
     @abstractmethod
-    def delete_if_empty(self) -> None: ...
+    def delete_if_empty(self) -> None:
+        """Removes the folder itself if nothing is in it. Failing to is no error."""
 
     @abstractmethod
     def lock(self) -> Lock:
         """Creates the folder and locks it, or raises `RunConflictError`. It may add the file `LOCK`."""
 
     def overwriter(self, name: str, size: int) -> FileWriter:
-        """As `writer`, but replaces any file of that name when it finishes. For stores that can't rename."""
+        """Starts a file that replaces any of that name when it finishes. Only stores that can't rename have this."""
         raise NotImplementedError
 
     def read(self, name: str, limit: int) -> bytes:
-        """A small file, or its first `limit` bytes."""
+        """Returns a small file whole, or its first `limit` bytes."""
         with self.reader(name) as reader:
             return reader.read(0, limit)
 
     def write(self, name: str, data: bytes) -> None:
+        """Writes a small new file. Its content is durable on return, and its name after `sync`."""
         with self.writer(name, len(data)) as writer:
             writer.write(0, memoryview(data))
             writer.finish()
-
-
-LOCK = ".relight-lock"
-PENDING = ".relight-pending"  # ends the name of a file that `publish` hasn't renamed yet

@@ -3,7 +3,10 @@
 import random
 import time
 
-_JITTER = random.SystemRandom()  # the global generator is part of a run's state
+# The global generator is part of a run's state, so a retry must not draw from it.
+_JITTER = random.SystemRandom()
+_FIRST_PAUSE = 0.02  # Seconds. Each pause is about twice as long as the last.
+_MOST_DOUBLINGS = 10
 
 
 class Backoff:
@@ -14,11 +17,12 @@ class Backoff:
         self.pauses = 0
 
     def pause(self, patience: float) -> bool:
-        """Sleeps before the next attempt. False, at once, if `patience` seconds have passed."""
+        """Sleeps before the next attempt. Returns False instead if `patience` seconds have passed."""
         left = self._start + patience - time.monotonic()
         if left <= 0:
             return False
-        longest = min(0.02 * 2 ** min(self.pauses, 10), patience / 8)
+        doubled = _FIRST_PAUSE * 2 ** min(self.pauses, _MOST_DOUBLINGS)
+        longest = min(doubled, patience / 8)
         time.sleep(min(left, _JITTER.uniform(longest / 2, longest)))
         self.pauses += 1
         return True

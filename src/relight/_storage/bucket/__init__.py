@@ -11,5 +11,6 @@ from relight._storage.urls import BucketUrl
 
 
 def open_folder(url: BucketUrl, options: Mapping[str, Any]) -> BucketFolder:
-    """Checks the options, and sends no request."""
-    return BucketFolder(Client(url, resolve(url, options, os.environ)), url.key)
+    """Returns the folder that a URL names. This checks the options, and sends no request."""
+    settings = resolve(url, options, os.environ)
+    return BucketFolder(Client(url, settings), url.key)

@@ -21,8 +21,9 @@ T = TypeVar("T")
 Store = S3Store | GCSStore | AzureStore
 
 _STORES: dict[str, Callable[..., Store]] = {"aws": S3Store, "google": GCSStore, "azure": AzureStore}
-# Seconds. A store that has never answered is more likely misnamed than down for a moment.
-_PATIENCE, _FIRST_PATIENCE = 20.0, 3.0
+_PATIENCE = timedelta(seconds=20)  # How long a failing request is retried.
+# A store that has never answered is more likely misnamed than down for a moment.
+_FIRST_PATIENCE = timedelta(seconds=3)
 _BULK_RETRIES = {
     "max_retries": 12,
     "retry_timeout": timedelta(seconds=150),
@@ -38,58 +39,78 @@ class RequestError(Exception):
 
 
 class Client:
+    """Owns obstore's connections to one bucket, which all the folders under one URL share. Any thread may use it.
+
+    `store` is for requests whose reply starts at once, so that silence soon counts as a failure. obstore doesn't
+    retry on it, because `call` does.
+    """
+
     def __init__(self, url: BucketUrl, settings: BucketSettings) -> None:
         self.url = url
         self._settings = settings
         self._answered = False
-        # A plain DELETE has a status of its own to retry on, and every S3-like store has it.
-        deleting = {"disable_bulk_delete": "true"} if url.cloud == "aws" else {}
-        # For requests whose reply starts at once, so that silence soon counts as a failure.
-        self.store = self._build({"read_timeout": "8s", "timeout": "10m", **deleting}, {"max_retries": 0})
-        _Process.clients.add(self)
+        defaults = {"read_timeout": "8s", "timeout": "10m"}
+        if url.cloud == "aws":
+            # A plain DELETE has a status of its own to retry on, and every S3-like store has it.
+            defaults["disable_bulk_delete"] = "true"
+        self.store = self._build(defaults, {"max_retries": 0})
+        _ForkGuard.clients.add(self)
 
     @functools.cached_property
     def bulk_store(self) -> Store:
-        """For uploads and copies. It retries by itself, since only obstore can resend one part."""
+        """The connection for uploads and copies. It retries by itself, since only obstore can resend one part."""
         return self._build({"timeout": "2m"}, _BULK_RETRIES | self._settings.retry_config)
 
     def reaches_same_bucket(self, other: "Client") -> bool:
         return self.url.root == other.url.root and self._settings == other._settings
 
     def call(self, doing: str, path: str, request: Callable[[], T], *handled: Kind, retry: bool = True) -> T:
-        """Raises `RequestError` for the `handled` kinds of failure, and `StorageError` for the rest."""
-        _Process.enter(path)
+        """Makes a request, and repeats it while it fails in a way that may pass, unless `retry` is off.
+
+        Raises `RequestError` for the `handled` kinds of failure. Any other is a `StorageError` that starts with
+        "Could not {doing} {path}".
+        """
+        _ForkGuard.check(path)
         backoff = None
         while True:
             try:
                 result = request()
             except BaseException as error:
-                if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+                # A panic in obstore's Rust code is no `Exception`, and its class can't be imported.
+                is_panic = type(error).__name__ == "PanicException"
+                if not (isinstance(error, Exception) or is_panic):
                     raise
                 failure = diagnose(error, self._settings.secrets)
             else:
                 self._answered = True
                 return result
-            # Out here, obstore's error and its secrets don't become the `__context__` of ours.
-            self._answered |= failure.status is not None
+            if failure.status is not None:
+                self._answered = True
+            # Raising outside the `except` keeps obstore's error, and its secrets, out of our error's `__context__`.
             if failure.kind in handled:
                 raise RequestError(failure)
             backoff = backoff or Backoff()
-            if not (retry and failure.may_pass and self._pause(backoff)):
+            worth_retrying = retry and failure.may_pass
+            if not worth_retrying or not self._pause(backoff):
                 raise StorageError(f"Could not {doing} {path}: {failure.cause}. {failure.kind.value}")
 
     def _pause(self, backoff: Backoff) -> bool:
+        """Sleeps before another attempt, or returns False if the user's limits or ours allow no more."""
         chosen = self._settings.retry_config
-        patience = chosen.get("retry_timeout", timedelta(seconds=_PATIENCE if self._answered else _FIRST_PATIENCE))
-        return backoff.pauses < chosen.get("max_retries", math.inf) and backoff.pause(patience.total_seconds())
+        if backoff.pauses >= chosen.get("max_retries", math.inf):
+            return False
+        default_patience = _PATIENCE if self._answered else _FIRST_PATIENCE
+        patience = chosen.get("retry_timeout", default_patience)
+        return backoff.pause(patience.total_seconds())
 
     def _build(self, defaults: dict[str, str], retries: dict[str, Any]) -> Store:
+        """Makes a connection. The user's settings win over `defaults`, and `retries` win over the user's."""
         settings = self._settings
+        unchosen = {name: value for name, value in defaults.items() if name not in settings.chosen}
         try:
             return _STORES[self.url.cloud](
                 self.url.bucket,
-                config={name: value for name, value in defaults.items() if name not in settings.chosen}
-                | settings.config,
+                config=unchosen | settings.config,
                 client_options=settings.client_options or None,
                 retry_config=settings.retry_config | retries,
                 credential_provider=settings.credential_provider,
@@ -102,15 +123,18 @@ class Client:
         raise StorageError(f"Could not set up {self.url.root}: {cause}. Check storage_options and the environment.")
 
 
-class _Process:
-    """obstore's threads don't survive a fork, and a request in the child would wait for them for ever."""
+class _ForkGuard:
+    """Refuses requests in a process that was forked after its parent had made one.
+
+    obstore's threads don't survive a fork, and a request in the child would wait for them for ever.
+    """
 
     clients: ClassVar[weakref.WeakSet[Client]] = weakref.WeakSet()
     inherited: tuple[Client, ...] = ()
-    first_user: int | None = None
+    first_user: int | None = None  # The pid of the process that started obstore's threads.
 
     @classmethod
-    def enter(cls, path: str) -> None:
+    def check(cls, path: str) -> None:
         cls.first_user = cls.first_user or os.getpid()
         if cls.first_user != os.getpid():
             raise StorageError(
@@ -120,7 +144,8 @@ class _Process:
 
     @classmethod
     def after_fork(cls) -> None:
-        cls.inherited = tuple(cls.clients)  # freeing one could need a lock that a lost thread holds
+        # The child keeps its clients alive: freeing one could need a lock that a lost thread holds.
+        cls.inherited = tuple(cls.clients)
 
 
-os.register_at_fork(after_in_child=_Process.after_fork)
+os.register_at_fork(after_in_child=_ForkGuard.after_fork)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import obstore
 from obstore.exceptions import GenericError
@@ -19,16 +19,29 @@ from relight._storage.interface import Entry, FileReader, FileWriter, Folder, Lo
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutMode
 
-_LARGEST_COPY = 5 * 10**9  # S3 copies no more in one request
+_LARGEST_COPY = 5 * 10**9  # S3 copies no more bytes than this in one request.
 _FOLDER = Entry(is_folder=True, size=0)
 
 
+class _Fetched(NamedTuple):
+    """The start of an object and its version. They come from one request, so they belong together."""
+
+    content: bytes
+    meta: "ObjectMeta"
+
+
 class BucketFolder(Folder):
+    """The objects whose keys start with one prefix. Any thread may use it.
+
+    A bucket has no real folders and each write is durable by itself, so there is nothing to create, sync or remove.
+    """
+
     threads = 12
     read_size = 8 << 20
 
     def __init__(self, client: Client, key: str) -> None:
-        self._client, self._key = client, key
+        self._client = client
+        self._key = key
         self.location = f"{client.url.root}/{key}".rstrip("/")
         self.name = key.rpartition("/")[2]
 
@@ -49,19 +62,23 @@ class BucketFolder(Folder):
     def stat(self, name: str) -> Entry | None:
         meta = self._head(name)
         # With a hierarchical namespace, Azure shows a folder as an empty object.
-        if not (meta and meta["size"]) and (self._has_keys_under(name) or not self._at(name)):
+        may_be_folder = meta is None or meta["size"] == 0
+        is_whole_bucket = not self._at(name)
+        if may_be_folder and (self._has_keys_under(name) or is_whole_bucket):
             return _FOLDER
         return Entry(False, meta["size"]) if meta else None
 
     def reader(self, name: str) -> FileReader:
-        if meta := self._head(name):
-            return Download(self._client, self.path_of(name), meta)
-        raise self._not_found(name)
+        meta = self._head(name)
+        if meta is None:
+            raise self._not_found(name)
+        return Download(self._client, self.path_of(name), meta)
 
     def read(self, name: str, limit: int) -> bytes:
-        if found := self._get(name, limit):
-            return found[0]
-        raise self._not_found(name)
+        found = self._get(name, limit)
+        if found is None:
+            raise self._not_found(name)
+        return found.content
 
     def writer(self, name: str, size: int) -> FileWriter:
         if self._head(name):
@@ -69,7 +86,7 @@ class BucketFolder(Folder):
         return Upload(self._client, self._at(name), self.path_of(name), size, lambda: self._size_of(name))
 
     def overwriter(self, name: str, size: int) -> FileWriter:
-        # After a lost reply, an object of the right size may well be the old one.
+        # No size is looked up after a lost reply, because an object of the right size may well be the old one.
         return Upload(self._client, self._at(name), self.path_of(name), size, lambda: None)
 
     def create(self) -> None:
@@ -79,22 +96,11 @@ class BucketFolder(Folder):
         pass
 
     def publish(self, name: str, data: bytes, replacing: bytes | None) -> None:
-        path = self.path_of(name)
-        content, meta = self._get(name, len(replacing or b"") + 1) or (None, None)
-        if content == replacing:
-            store, key, mode = self._client.store, self._at(name), _condition(meta)
-            try:
-                self._client.call("publish", path, lambda: obstore.put(store, key, data, mode=mode), Kind.CHANGED)
-                return
-            except RequestError:
-                if self._holds(name, data):  # when a reply is lost, the retry meets our own write
-                    return
-            except StorageError:
-                with contextlib.suppress(StorageError):
-                    if self._holds(name, data):
-                        return
-                raise
-        raise RunConflictError(f"Another process wrote {path}. Give each run its own folder.")
+        found = self._get(name, len(replacing or b"") + 1)  # One byte more shows whether the object is longer.
+        content = found.content if found else None
+        meta = found.meta if found else None
+        if content != replacing or not self._put_if_unchanged(name, data, meta):
+            raise RunConflictError(f"Another process wrote {self.path_of(name)}. Give each run its own folder.")
 
     def link(self, name: str, source: Folder, source_name: str) -> bool:
         client = self._client
@@ -103,9 +109,12 @@ class BucketFolder(Folder):
         size = source._size_of(source_name)
         if size is None or size > _LARGEST_COPY or self._head(name):
             return False
-        with contextlib.suppress(StorageError):
-            keys = source._at(source_name), self._at(name)
-            client.call("copy to", self.path_of(name), lambda: obstore.copy(client.bulk_store, *keys), retry=False)
+
+        def copy() -> None:
+            obstore.copy(client.bulk_store, source._at(source_name), self._at(name))
+
+        with contextlib.suppress(StorageError):  # The size of the result tells whether it worked.
+            client.call("copy to", self.path_of(name), copy, retry=False)
         # Azure may accept a copy and make it later. Until then the object is empty, and the source is needed.
         copied = self._size_of(name)
         if copied not in (size, None):
@@ -123,16 +132,19 @@ class BucketFolder(Folder):
         return BucketLock(self, f"{self._client.url.bucket}/{self._key}")
 
     def _at(self, name: str) -> str:
+        """Returns the key of an entry."""
         return f"{self._key}/{name}".strip("/")
 
     def _delete(self, name: str) -> None:
-        client, key = self._client, self._at(name)
+        client = self._client
+        key = self._at(name)
         with contextlib.suppress(RequestError):
             client.call("delete", self.path_of(name), lambda: obstore.delete(client.store, key), Kind.MISSING)
 
     def _head(self, name: str) -> "ObjectMeta | None":
-        """None also if the bucket is missing: the reply has no body to say which."""
-        client, key = self._client, self._at(name)
+        """Returns an object's metadata, or None if it or the whole bucket is missing: the reply doesn't say which."""
+        client = self._client
+        key = self._at(name)
         with contextlib.suppress(RequestError):
             if key:
                 return client.call("look at", self.path_of(name), lambda: obstore.head(client.store, key), Kind.MISSING)
@@ -142,31 +154,53 @@ class BucketFolder(Folder):
         meta = self._head(name)
         return meta["size"] if meta else None
 
-    def _get(self, name: str, limit: int) -> "tuple[bytes, ObjectMeta] | None":
-        """The start of an object and its version, from one request, so that they belong together."""
-        store, key = self._client.store, self._at(name)
+    def _get(self, name: str, limit: int) -> _Fetched | None:
+        """Fetches the first `limit` bytes of an object, or returns None if it is missing."""
+        store = self._client.store
+        key = self._at(name)
 
-        def get() -> "tuple[bytes, ObjectMeta]":
+        def get() -> _Fetched:
             try:
                 reply = obstore.get(store, key, options={"range": (0, max(limit, 1024))})
             except GenericError as error:
-                if "status code: 416" not in str(error):  # an empty object has no first byte
+                if "status code: 416" not in str(error):  # An empty object has no range to give.
                     raise
                 reply = obstore.get(store, key)
-            meta = reply.meta
-            return bytes(reply.bytes())[:limit], meta
+            meta = reply.meta  # Taking the bytes uses the reply up.
+            return _Fetched(bytes(reply.bytes())[:limit], meta)
 
         with contextlib.suppress(RequestError):
             if key:
                 return self._client.call("read", self.path_of(name), get, Kind.MISSING)
         return None
 
+    def _put_if_unchanged(self, name: str, data: bytes, seen: "ObjectMeta | None") -> bool:
+        """Writes an object, or returns False if another writer has changed it since it was `seen`."""
+        client = self._client
+
+        def put() -> None:
+            obstore.put(client.store, self._at(name), data, mode=_condition(seen))
+
+        try:
+            client.call("publish", self.path_of(name), put, Kind.CHANGED)
+        except RequestError:
+            # When a reply is lost, the change that the retry meets is our own write.
+            return self._holds(name, data)
+        except StorageError:
+            # The write may have arrived although no reply did.
+            with contextlib.suppress(StorageError):
+                if self._holds(name, data):
+                    return True
+            raise
+        return True
+
     def _holds(self, name: str, data: bytes) -> bool:
         found = self._get(name, len(data) + 1)
-        return found is not None and found[0] == data
+        return found is not None and found.content == data
 
     def _has_keys_under(self, name: str) -> bool:
-        store, key = self._client.store, self._at(name)
+        store = self._client.store
+        key = self._at(name)
         return self._client.call("look at", self.path_of(name), lambda: any(obstore.list(store, key, chunk_size=1)))
 
     def _not_found(self, name: str) -> CheckpointNotFoundError:
@@ -177,7 +211,9 @@ class BucketFolder(Folder):
 
 
 def _condition(meta: "ObjectMeta | None") -> "PutMode":
-    """That the object is still as it was seen. Google Cloud Storage goes by version, and the others by tag."""
+    """Returns the mode for a write that succeeds only if the object is still as it was seen, or still absent."""
     if meta is None:
         return "create"
-    return {"e_tag": meta["e_tag"], "version": meta["version"]} if meta["version"] else {"e_tag": meta["e_tag"]}
+    if meta["version"]:  # Google Cloud Storage goes by version, and the others by tag.
+        return {"e_tag": meta["e_tag"], "version": meta["version"]}
+    return {"e_tag": meta["e_tag"]}

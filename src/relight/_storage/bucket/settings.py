@@ -15,7 +15,7 @@ Options = dict[str, Any]
 Environment = Mapping[str, str]
 
 _PREFIX = re.compile(r"^(aws|google|azure_storage|azure)_")
-# fsspec's spellings and obstore's synonyms. None marks what has no bearing here.
+# Maps fsspec's spellings and obstore's synonyms to one name each. An option that maps to None is dropped.
 _SPELLINGS: dict[Cloud, dict[str, str | None]] = {
     "aws": {
         "key": "access_key_id",
@@ -38,6 +38,7 @@ _SPELLINGS: dict[Cloud, dict[str, str | None]] = {
         "anon": "skip_signature",
     },
 }
+# The fields of an Azure connection string, and obstore's names for them.
 _CONNECTION_STRING = {
     "accountname": "account_name",
     "accountkey": "account_key",
@@ -45,6 +46,7 @@ _CONNECTION_STRING = {
     "sharedaccesssignature": "sas_key",
     "usedevelopmentstorage": "use_emulator",
 }
+# With any of these, obstore can sign requests without an AWS profile.
 _AWS_CREDENTIALS = (
     "access_key_id",
     "secret_access_key",
@@ -58,46 +60,70 @@ _ENDPOINT = re.compile(r"https?://[\w.:\[\]-]+(/[\w.~%/-]*)?", re.ASCII)
 
 @dataclass(frozen=True, repr=False)
 class BucketSettings:
+    """The arguments for one of obstore's stores. They hold credentials, which is why there is no repr."""
+
     config: Options
     client_options: Options
     retry_config: Options
     credential_provider: Callable[[], Any] | None
-    chosen: frozenset[str]  # the names that the user set anywhere, which our defaults must leave alone
-    secrets: frozenset[str]
+    chosen: frozenset[str]  # The names that the user set anywhere, which our defaults must leave alone.
+    secrets: frozenset[str]  # The values that no message may show.
 
 
 def resolve(url: BucketUrl, options: Mapping[str, Any], environment: Environment) -> BucketSettings:
-    """`options` win over the URL, and both over the environment, which obstore also reads by itself."""
+    """Works out the settings for a bucket from all the places where a user can give them.
+
+    `options` win over the URL, and both over the environment, which obstore also reads by itself. In this file,
+    `given` is what came from the first two, and `ambient` is what came from the environment.
+    """
     cloud = url.cloud
     given: Options = url.options | _respelled(cloud, options)
     variables = {name: value for name, value in environment.items() if name.startswith(f"{cloud.upper()}_")}
     ambient = _respelled(cloud, dict(sorted(variables.items())))
-    client_options, retry_config = dict(given.pop("client_options", {})), dict(given.pop("retry_config", {}))
+    client_options = dict(given.pop("client_options", {}))
+    retry_config = dict(given.pop("retry_config", {}))
     provider = given.pop("credential_provider", None)
 
     if cloud == "google":
-        config = _google_token(given.pop("token", None)) | given
+        token = given.pop("token", None)
+        config = _google_token(token) | given
     elif cloud == "azure":
         inherited = None if "account_name" in given else ambient.get("connection_string")
-        config = _azure_connection(given.pop("connection_string", inherited)) | given
+        connection_string = given.pop("connection_string", inherited)
+        config = _azure_connection(connection_string) | given
+    elif provider:
+        config = given
     else:
-        config = given if provider else _with_aws_profile(given, ambient, url.root)
-        if "access_key_id" in config and "session_token" not in config and "session_token" in ambient:
-            provider = provider or _without_token(config)
+        config = _with_aws_profile(given, ambient, url.root)
+        has_keys_without_token = "access_key_id" in config and "session_token" not in config
+        if has_keys_without_token and "session_token" in ambient:
+            provider = _without_token(config)
 
     merged = ambient | client_options | config
-    endpoint = merged.get("base_url" if cloud == "google" else "endpoint")
-    if endpoint and not _ENDPOINT.fullmatch(str(endpoint)):
-        raise ValueError(f"the endpoint for {url.root} must look like 'https://host:port', with no password or '?'")
+    endpoint = _checked_endpoint(url, merged)
     if str(endpoint).startswith("http://") and "allow_http" not in merged:
         config["allow_http"] = True
     if cloud == "aws" and "endpoint" in config:
-        config["aws_endpoint_url_s3"] = endpoint  # or the variable of that name would win
-    secrets = {str(value) for source in (ambient, config) for name, value in source.items() if _SECRET.search(name)}
-    return BucketSettings(config, client_options, retry_config, provider, frozenset(merged), frozenset(secrets))
+        config["aws_endpoint_url_s3"] = endpoint  # Otherwise the environment variable of that name would win.
+    secrets = _secrets_in(ambient) | _secrets_in(config)
+    return BucketSettings(config, client_options, retry_config, provider, frozenset(merged), secrets)
+
+
+def _checked_endpoint(url: BucketUrl, options: Options) -> object:
+    """Returns the endpoint, if one is set. Messages may show it, so it must hold no credentials."""
+    name = "base_url" if url.cloud == "google" else "endpoint"
+    endpoint = options.get(name)
+    if endpoint and not _ENDPOINT.fullmatch(str(endpoint)):
+        raise ValueError(f"the endpoint for {url.root} must look like 'https://host:port', with no password or '?'")
+    return endpoint
+
+
+def _secrets_in(options: Options) -> frozenset[str]:
+    return frozenset(str(value) for name, value in options.items() if _SECRET.search(name))
 
 
 def _respelled(cloud: Cloud, options: Mapping[str, Any]) -> Options:
+    """Returns the options under obstore's names, with nested ones flattened and empty ones left out."""
     result: Options = {}
     for name, value in options.items():
         short = _PREFIX.sub("", str(name).lower())
@@ -107,13 +133,15 @@ def _respelled(cloud: Cloud, options: Mapping[str, Any]) -> Options:
             result |= _respelled(cloud, value)
         elif short == "verify" and isinstance(value, bool):
             result["allow_invalid_certificates"] = not value
-        elif spelling := _SPELLINGS[cloud].get(short, short):
-            result[spelling] = value
+        else:
+            spelling = _SPELLINGS[cloud].get(short, short)
+            if spelling:
+                result[spelling] = value
     return result
 
 
-def _google_token(token: Any) -> Options:
-    """What gcsfs means by `token`."""
+def _google_token(token: object) -> Options:
+    """Translates gcsfs's `token`, which is a keyword, a service account's key, a key file or a bearer token."""
     if token in (None, "google_default", "cloud"):
         return {}
     if token == "anon":
@@ -124,10 +152,13 @@ def _google_token(token: Any) -> Options:
         raise TypeError("storage_options['token'] must be a str, a path or a dict: pass objects as credential_provider")
     path = os.path.expanduser(token)
     is_file = path.endswith(".json") or os.path.isfile(path)
-    return {"application_credentials": path} if is_file else {"bearer_token": token}
+    if is_file:
+        return {"application_credentials": path}
+    return {"bearer_token": token}
 
 
 def _azure_connection(text: str | None) -> Options:
+    """Translates a connection string, which has the form "Name=value;Name=value"."""
     fields = (field.partition("=") for field in (text or "").split(";"))
     named = {name.strip().lower(): value for name, _, value in fields}
     config = {ours: named[theirs] for theirs, ours in _CONNECTION_STRING.items() if theirs in named}
@@ -140,22 +171,24 @@ def _with_aws_profile(given: Options, ambient: Options, root: str) -> Options:
     """Adds the keys that `aws configure` stored, which obstore doesn't look for."""
     config = {name: value for name, value in given.items() if name != "profile"}
     merged = ambient | given
+    # A profile that is named in the options wins over credentials in the environment.
     sources = config if "profile" in given else merged
-    if _is_true(merged.get("skip_signature")) or any(name in sources for name in _AWS_CREDENTIALS):
+    has_credentials = any(name in sources for name in _AWS_CREDENTIALS)
+    if has_credentials or _is_true(merged.get("skip_signature")):
         return config
     name = merged.get("profile", "default")
-    profile = _section(ambient.get("config_file", "~/.aws/config"), name if name == "default" else f"profile {name}")
-    profile |= _section(ambient.get("shared_credentials_file", "~/.aws/credentials"), name)
+    profile = _read_aws_profile(name, ambient)
     if "access_key_id" in profile:
-        keys = {key: profile[key] for key in ("access_key_id", "secret_access_key", "session_token") if key in profile}
-        unset = (key for key in ("region", "endpoint") if key not in ambient and f"default_{key}" not in ambient)
-        return keys | {key: profile[key] for key in unset if key in profile} | config
+        wanted = ["access_key_id", "secret_access_key", "session_token"]
+        # The environment's region and endpoint win over the profile's.
+        wanted += [key for key in ("region", "endpoint") if key not in ambient and f"default_{key}" not in ambient]
+        return {key: profile[key] for key in wanted if key in profile} | config
     if "profile" in merged:
         raise StorageError(
             f"The AWS profile {name!r} holds no keys for {root}. For single sign-on or an assumed role, pass "
             "storage_options={'credential_provider': obstore.auth.boto3.Boto3CredentialProvider()}."
         )
-    if _is_true(ambient.get("ec2_metadata_disabled")):  # obstore would ask the metadata service regardless
+    if _is_true(ambient.get("ec2_metadata_disabled")):  # obstore would ask the metadata service regardless.
         raise StorageError(
             f"There are no credentials for {root}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or pass "
             "storage_options; {'anon': True} reads a public bucket."
@@ -163,13 +196,22 @@ def _with_aws_profile(given: Options, ambient: Options, root: str) -> Options:
     return config
 
 
+def _read_aws_profile(name: str, ambient: Options) -> Options:
+    """Reads a profile from AWS's two settings files, which title its section differently."""
+    title = name if name == "default" else f"profile {name}"
+    settings = _section(ambient.get("config_file", "~/.aws/config"), title)
+    credentials = _section(ambient.get("shared_credentials_file", "~/.aws/credentials"), name)
+    return settings | credentials
+
+
 def _section(path: str, name: str) -> Options:
+    """Reads one section of an AWS settings file. A missing file or section gives no options."""
     parser = configparser.ConfigParser(interpolation=None, strict=False)
     try:
         parser.read(os.path.expanduser(path))
         return _respelled("aws", parser[name]) if name in parser else {}
     except (configparser.Error, UnicodeError):
-        pass  # its message quotes the line, which may be a key
+        pass  # Its message quotes the line, which may be a key, so it mustn't become the context of ours.
     raise StorageError(f"{path} is not a valid AWS settings file. Repair it, or pass keys in storage_options.")
 
 
