@@ -1,5 +1,7 @@
 """Power cuts. A kill leaves the page cache intact, so only these tell whether an fsync is missing."""
 
+import collections
+import itertools
 import os
 import random
 import threading
@@ -55,27 +57,30 @@ class Cuts:
 
     def __init__(self, image, disk, chosen, busy):
         self.image, self.disk, self.chosen, self.busy = image, disk, chosen, busy
-        self.promised, self.count, self.lock = {"new/run": (0, {}), "mirror": (0, {})}, 0, threading.RLock()
+        self.promised = {"new/run": (0, {}), "mirror": (0, {})}
+        self.made = collections.Counter()
+        self.lock = threading.RLock()
 
     def __call__(self, name, call, args):
         with self.lock:  # the mirror has a thread of its own
             result = call(*args)
             if name in CHANGING and self.chosen():
                 self.cut(f"after {name}")
+                self.made["after a system call"] += 1
             return result
 
     def durable(self, place, stamp, metrics=None):
         with self.lock:
             self.promised[place] = (stamp, metrics or {})
             self.cut(f"once stamp {stamp} was durable in {place}")
+            self.made["after a promise"] += 1
 
     def cut(self, when):
-        self.count += 1
         if self.busy:  # another program's fsync commits our names too, but not our data
             with open(self.disk / "log", "ab", buffering=0) as log:
                 log.write(b".")
                 os.fsync(log.fileno())
-        with noting(f"cut {self.count}, {when}"), after_power_cut(self.image) as disk:
+        with noting(f"cut {self.made.total() + 1}, {when}"), after_power_cut(self.image) as disk:
             for place, (stamp, metrics) in self.promised.items():
                 try:
                     newest = [0, *stamps_in(disk / place)][-1]
@@ -92,12 +97,17 @@ class LostError(AssertionError):
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_power_cut_loses_nothing_that_was_durable(tmp_path, scale, name, busy):
-    rng = random.Random(f"{name} {busy}")
+    # After every call in a whole campaign. A short one takes every tenth, where chance might take none.
+    stride = 20 // scale(20)
+    calls = itertools.count(random.Random(f"{name} {busy}").randrange(stride))
     with new_disk(tmp_path) as (image, disk):
-        cuts = Cuts(image, disk, lambda: rng.randrange(100) < scale(100), busy)
+        cuts = Cuts(image, disk, lambda: next(calls) % stride == 0, busy)
         with intercepted(cuts):
             SCENARIOS[name](disk, cuts.durable)
-    report(f"power cuts, {name}, {'busy' if busy else 'idle'} disk", {"survived": cuts.count})
+    report(f"power cuts, {name}, {'busy' if busy else 'idle'} disk", {"survived": cuts.made.total()})
+    assert cuts.made["after a system call"] >= 2, "the power was hardly ever cut in the middle of a save"
+    assert cuts.made["after a promise"] >= 3
+    assert cuts.promised["new/run"][0] == 3
 
 
 FORGOTTEN = {
