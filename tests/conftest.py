@@ -3,6 +3,7 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+from support.warned import background_warnings_raised
 
 # Everything that a test starts stays on this machine.
 os.environ.update(GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
@@ -12,6 +13,12 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_warning_is_lost_in_the_background():
+    with background_warnings_raised():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,10 @@
 """Other tools' files into sharded state, and `broadcast=True`, where only rank 0 can see the file."""
 
 import argparse
+import contextlib
 import datetime
 import fractions
+import random
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_model
 from support.layouts import assert_equal, build, mesh, train, whole
+from support.loading import draws
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -88,37 +91,37 @@ def test_broadcast_sends_a_rank_only_its_part_and_a_slab_at_a_time(ranks, tmp_pa
         assert torch.equal(state["x"].to_local(), wanted.chunk(2, 1)[dist.get_rank()])
         return sizes
 
-    sizes = ranks.run(2, job)[1]
+    with pytest.warns(relight.CheckpointWarning, match="restored on 2"):
+        sizes = ranks.run(2, job)[1]
     assert sum(sizes) >> 20 == 48
     assert max(sizes) <= 32 << 20
 
 
-def test_broadcast_gives_what_reading_gives_for_every_real_file(ranks, shared):
-    from relight._api.broadcast import broadcast_source
-    from relight._api.checkpoint import find, source_of
+def restored_from(path, state, broadcast):
+    """Everything that a restore gives, as text, or the kind of error that refuses it."""
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+    try:
+        restored = relight.restore(state, path, strict=False, rng=True, broadcast=broadcast)
+    except relight.CheckpointError as error:
+        return type(error)
+    return repr([state, restored, draws()])
 
-    paths = []
+
+def test_broadcast_gives_what_reading_gives_for_every_real_file(ranks, shared):
+    components = {}
     for path in sorted((shared / "corpus").glob("*/*")):
-        try:
-            paths += [path] * bool(relight.open(path).components)
-        except relight.CheckpointError:
-            continue
+        with contextlib.suppress(relight.CheckpointError):
+            components[path] = relight.open(path).components
 
     def job():
-        from relight._ranks.world import World
-        from relight._state.values import materialize
+        compared = 0
+        for path, names in components.items():
+            for name in names:
+                direct = restored_from(path, {name: None}, broadcast=False)
+                assert restored_from(only_on_first(path), {name: None}, broadcast=True) == direct, (path, name)
+                compared += isinstance(direct, str)
+        return compared
 
-        for path in paths:
-            direct = source_of(find(path))
-            with World().meet("compare") as meeting:
-                remote = broadcast_source(lambda direct=direct: direct, meeting)
-                found = [
-                    [repr(materialize(source, source.tree(name))) for name in source.components]
-                    + [repr(source.generators(0)), repr(source.config), source.step]
-                    for source in (direct, remote)
-                ]
-                remote.finish()
-            assert found[0] == found[1], path
-
-    assert paths
-    ranks.run(2, job)
+    assert min(ranks.run(2, job)) > len(components) > 0

@@ -8,13 +8,12 @@ import shutil
 import msgspec
 import pytest
 import torch
-from support.folders import data_file, flip_bit, listing, step_folder, steps
+from support.folders import data_file, flip_bit, listing, step_folder, steps, wait_for_threads
 from support.training import assert_same, assert_same_state, new_state, trained_state
 
 import relight
 from relight import Checkpointer
-from relight._native import commits, schema
-from relight._storage import locate
+from relight._native import schema
 
 
 @pytest.fixture
@@ -86,7 +85,7 @@ def test_only_the_blocks_that_are_read_are_checked_and_verify_names_the_tensor(t
 
 
 def test_a_newer_format_or_an_unknown_feature_is_refused(saved):
-    root = commits.read_commit(locate(saved)).root
+    root = schema.decode_root((saved / "checkpoint.json").read_bytes(), "root")
     (saved / "checkpoint.json").write_bytes(schema.encode_root(msgspec.structs.replace(root, features=("holograms",))))
     with pytest.raises(relight.UnsupportedFormatError, match=r"holograms.*Upgrade"):
         relight.open(saved)
@@ -187,7 +186,7 @@ def test_a_background_error_surfaces_at_the_next_call_or_on_leaving(tmp_path, mo
         checkpointer.resume()
         fill_the_disk(monkeypatch)
         checkpointer.save(1)
-        checkpointer._saver.pending._done.wait()
+        wait_for_threads()
         monkeypatch.undo()
         call(checkpointer)
     assert steps(tmp_path) == []

@@ -63,7 +63,8 @@ def test_torchdata_with_workers_keeps_its_order_and_reports_the_augmentation(tmp
         return stateful(range(9), 3, shuffle=True, num_workers=2)
 
     first, _ = run(tmp_path / "stopped", build, stop=2)
-    rest, restored = run(tmp_path / "stopped", build)
+    with pytest.warns(relight.CheckpointWarning, match="not exactly.*augmentation"):
+        rest, restored = run(tmp_path / "stopped", build)
     assert first + rest == run(tmp_path / "unbroken", build)[0]
     assert not restored.exact
     assert "augmentation" in " ".join(restored.notes)

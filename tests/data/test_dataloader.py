@@ -21,7 +21,7 @@ from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, Su
 
 import relight
 
-pytestmark = pytest.mark.filterwarnings(MANY_WORKERS, "error::relight.CheckpointWarning")
+pytestmark = pytest.mark.filterwarnings(MANY_WORKERS)
 
 
 def shuffled(length=10, batch_size=3, **options):

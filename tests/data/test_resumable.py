@@ -13,6 +13,7 @@ from support.loading import (
     draws,
     indices,
     noisy_collate,
+    report_of_resuming,
     seed_all,
     train,
 )
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subs
 
 import relight
 
-pytestmark = pytest.mark.filterwarnings(MANY_WORKERS, "error::relight.CheckpointWarning")
+pytestmark = pytest.mark.filterwarnings(MANY_WORKERS)
 
 
 def bare(build, epochs=3, before_pass=None):
@@ -126,10 +127,14 @@ def test_persistent_workers_resume_after_an_abandoned_pass(kind, taken):
 
 def test_persistent_workers_that_cannot_be_reached_are_reported():
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
-    loader = relight.resumable(stateful.StatefulDataLoader(Augmented(4), num_workers=1, persistent_workers=True))
-    assert loader._relight_check(loader.state_dict()) == []
+
+    def build():
+        return relight.resumable(stateful.StatefulDataLoader(Augmented(4), num_workers=1, persistent_workers=True))
+
+    loader = build()
+    assert report_of_resuming(loader, build()).exact
     list(loader)
-    assert "persistent workers" in loader._relight_check(loader.state_dict())[0]
+    assert "persistent workers" in report_of_resuming(loader, build()).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +176,7 @@ def test_long_pass_is_reported_only_if_it_cannot_be_replayed(build, exact):
     loader = relight.resumable(build())
     for _ in zip(range(90), loader, strict=False):
         draws()
-    assert (relight.resumable(build())._relight_check(loader.state_dict()) == []) == exact
+    assert report_of_resuming(loader, relight.resumable(build())).exact == exact
 
 
 def test_other_workers_or_batch_size_are_refused():

@@ -8,6 +8,7 @@ from support.loading import (
     assert_resumes_anywhere,
     indices,
     noisy_collate,
+    report_of_resuming,
     train,
 )
 
@@ -56,7 +57,10 @@ def test_pass_shorter_than_a_batch_still_carries_its_state_over():
 
 
 def test_state_that_an_abandoned_pass_left_unclear_is_reported():
-    loader = relight.DataLoader(CountingStream(30), 2, num_workers=2, persistent_workers=True)
+    def build():
+        return relight.DataLoader(CountingStream(30), 2, num_workers=2, persistent_workers=True)
+
+    loader = build()
     next(iter(loader))
-    unclear = [bool(loader._relight_check(loader.state_dict())) for _ in zip(range(3), loader, strict=False)]
-    assert unclear == [True, False, False]
+    exact = [report_of_resuming(loader, build()).exact for _ in zip(range(3), loader, strict=False)]
+    assert exact == [False, True, True]

@@ -84,7 +84,7 @@ def test_file_from_a_gpu_loads_without_one(path, monkeypatch):
     assert_same(relight.load(path), {"w": torch.arange(3.0)})
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::relight.CheckpointWarning")
 def test_every_kind_of_tensor_loads(path):
     values, complex_values = torch.randn(4, 4), torch.randn(3, dtype=torch.complex64)
     tagged = torch.ones(2)

@@ -9,7 +9,7 @@ import torch
 import relight
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "error::relight.CheckpointWarning")
 
 
 @pytest.fixture

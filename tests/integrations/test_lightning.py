@@ -5,9 +5,11 @@ import os
 import pickle
 import shutil
 import threading
+import traceback
 
 import pytest
 import torch
+from support.folders import before_publishing
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -16,7 +18,9 @@ from relight.lightning import CheckpointIO, load_from_checkpoint
 
 L = pytest.importorskip("lightning")
 ModelCheckpoint = L.pytorch.callbacks.ModelCheckpoint
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::pytorch_lightning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:::lightning", "ignore:::pytorch_lightning", "error::relight.CheckpointWarning"
+)
 
 SCORES = [5.0, 3.0, 4.0, 1.0, 2.0]
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
@@ -122,7 +126,6 @@ def test_converted_checkpoint_resumes(tmp_path):
     assert_same_weights(fit(4, ckpt_path=tmp_path / "new.ckpt").model, fit(4).model)
 
 
-@pytest.mark.filterwarnings("ignore::relight.CheckpointWarning")
 def test_compiled_child_has_bare_names_for_relight_and_its_own_for_lightning(tmp_path):
     def compiled():
         model = Model(4)
@@ -132,11 +135,39 @@ def test_compiled_child_has_bare_names_for_relight_and_its_own_for_lightning(tmp
     trainer = fit(1, model=compiled())
     trainer.save_checkpoint(tmp_path / "ours.ckpt")
     assert list(relight.open(tmp_path / "ours.ckpt").read("model")) == ["net.weight", "net.bias"]
-    relight.convert(tmp_path / "ours.ckpt", tmp_path / "theirs.ckpt", to="lightning")
+    with pytest.warns(relight.CheckpointWarning, match="Converting"):
+        relight.convert(tmp_path / "ours.ckpt", tmp_path / "theirs.ckpt", to="lightning")
     assert torch.load(tmp_path / "theirs.ckpt")["hparams_name"] == "kwargs"
     for name in ("ours", "theirs"):
         resumed = fit(1, model=compiled(), ckpt_path=tmp_path / f"{name}.ckpt", ours=name == "ours")
         assert_same_weights(resumed.model, trainer.model)
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_plugin_knows_model_checkpoint_by_the_names_of_lightning_s_frames(tmp_path, monkeypatch, package):
+    pl = pytest.importorskip(package)
+
+    class Module(Steps, pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Linear(3, 2)
+
+    def note_writer(folder):
+        stack = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+        callers = [code.co_qualname for code in stack if "lightning" in os.path.dirname(code.co_filename)]
+        writers.append((threading.current_thread(), callers[:5]))
+
+    writers = []
+    before_publishing(monkeypatch, note_writer)
+    callback = pl.callbacks.ModelCheckpoint(tmp_path, save_last=True)
+    pl.Trainer(max_epochs=1, callbacks=[callback], plugins=[CheckpointIO()], **QUIET).fit(Module(), data())
+    assert len(writers) == 2
+    for thread, callers in writers:
+        assert thread is not threading.main_thread(), (
+            f"ModelCheckpoint's save held up training under {package} {pl.__version__}. `_is_scheduled` in "
+            "relight/lightning.py expects `ModelCheckpoint._save_checkpoint` to reach the plugin through frames named "
+            f"`save_checkpoint` only. Lightning has renamed one or put another between. Innermost first: {callers}"
+        )
 
 
 def test_training_goes_on_and_the_old_checkpoint_stays_while_the_new_one_is_written(tmp_path, disk):

@@ -180,5 +180,6 @@ def test_resharding_through_an_object_store(ranks, bucket):
         return whole(state)
 
     expected = ranks.run(3, save)[0]
-    assert_equal(ranks.run(2, resume)[1], expected)
+    with pytest.warns(relight.CheckpointWarning, match="restored on 2"):
+        assert_equal(ranks.run(2, resume)[1], expected)
     assert [checkpoint.step for checkpoint in relight.list_checkpoints(bucket)] == [2]

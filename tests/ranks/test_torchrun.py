@@ -5,6 +5,7 @@ import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch.distributed as dist
 from support.layouts import assert_equal
 from support.ranks import torchrun
@@ -42,5 +43,6 @@ def test_job_that_loses_a_worker_restarts_and_ends_as_an_unbroken_one(ranks, tmp
     assert relight.open(broken).step == 20
     assert_equal(relight.open(broken).read("model"), relight.open(unbroken).read("model"))
 
-    ranks.run(3, example, broken, 3)
+    with pytest.warns(relight.CheckpointWarning, match="restored on 3"):
+        ranks.run(3, example, broken, 3)
     assert (relight.open(broken).step, relight.open(broken).history[-1]["world_size"]) == (30, 3)

@@ -1,11 +1,11 @@
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import logging
 import math
 import os
 import time
-import warnings
 
 import pytest
 import torch
@@ -213,6 +213,12 @@ def test_a_partial_checkpoint_neither_replaces_nor_displaces_a_whole_one(tmp_pat
     assert (restored.step, restored.missing, restored.exact) == (2, ["scheduler", "optimizer"], False)
 
 
+def warns_of_corruption(expected):
+    if expected:
+        return pytest.warns(relight.CheckpointWarning, match="corrupt")
+    return contextlib.nullcontext()
+
+
 @pytest.mark.parametrize("name", ["model-*", "index-*", "checkpoint.json"])
 def test_resume_falls_back_from_a_corrupt_checkpoint_and_leaves_it(tmp_path, name):
     run_of(tmp_path, [1, 2, 3])
@@ -220,19 +226,21 @@ def test_resume_falls_back_from_a_corrupt_checkpoint_and_leaves_it(tmp_path, nam
     damaged = listing(step_folder(tmp_path, 3))
     with pytest.warns(relight.CheckpointWarning, match="step-00000003"):
         run_of(tmp_path, [4], keep=2)
-    with warnings.catch_warnings(action="ignore"):
+    # A damaged root is met on every resume, and other damage only while that checkpoint is the newest.
+    with warns_of_corruption(name == "checkpoint.json"):
         run_of(tmp_path, [5], keep=3)
     assert sorted(os.listdir(tmp_path)) == [f"step-0000000{step}" for step in (2, 3, 4, 5)]
     assert listing(step_folder(tmp_path, 3)) == damaged
 
 
-@pytest.mark.filterwarnings("ignore::relight.CheckpointWarning")
 @pytest.mark.parametrize("name", ["model-*", "checkpoint.json"])
 def test_resume_never_starts_afresh_over_a_damaged_run(tmp_path, name):
     run_of(tmp_path, [1, 2])
     for path in tmp_path.glob(f"*/{name}"):
         path.write_bytes(b"")
-    with pytest.raises(relight.CorruptCheckpointError, match="Every checkpoint"):
+    # With no root to read there is no checkpoint to try, and so none to pass over.
+    warned = warns_of_corruption(name != "checkpoint.json")
+    with warned, pytest.raises(relight.CorruptCheckpointError, match="Every checkpoint"):
         resumed_step(tmp_path)
 
 

@@ -4,11 +4,10 @@ import threading
 
 import pytest
 import torch
-from support.folders import data_file, flip_bit, listing, step_folder, steps
+from support.folders import before_publishing, data_file, flip_bit, listing, step_folder, steps, wait_for_threads
 
 import relight
 from relight import Checkpointer
-from relight._run import mirror as mirroring
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -60,15 +59,15 @@ def test_a_corrupt_local_checkpoint_is_taken_from_the_mirror(tmp_path):
 
 
 def test_a_slow_mirror_stalls_nothing_and_skips_to_what_is_kept(tmp_path, monkeypatch):
-    started, gate, copied, copy = threading.Event(), threading.Event(), [], mirroring._copy_file
+    started, gate, copied = threading.Event(), threading.Event(), []
 
-    def slowly(commit, *rest):
-        copied.append(commit.root.step)
-        started.set()
-        gate.wait()
-        copy(commit, *rest)
+    def slowly(folder):
+        if folder.parent == tmp_path / "far":
+            copied.append(int(folder.name.removeprefix("step-")))
+            started.set()
+            gate.wait()
 
-    monkeypatch.setattr(mirroring, "_copy_file", slowly)
+    before_publishing(monkeypatch, slowly)
     checkpointer, model = checkpointer_for(tmp_path, tmp_path / "far", keep=[relight.Every(3)])
     with checkpointer:
         try:
@@ -96,7 +95,7 @@ def test_a_mirror_that_recovers_catches_up(tmp_path):
     checkpointer, model = checkpointer_for(tmp_path, tmp_path / "file" / "far")
     with pytest.warns(relight.CheckpointWarning, match="mirror"), checkpointer:
         save_steps(checkpointer, model, [1])
-        checkpointer._run.mirror._task.wait()
+        wait_for_threads()
         (tmp_path / "file").unlink()
     assert steps(tmp_path / "file" / "far") == [1]
 

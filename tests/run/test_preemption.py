@@ -7,12 +7,11 @@ import threading
 
 import pytest
 import torch
-from support.folders import held_writes, steps
+from support.folders import before_publishing, held_writes, step_folder, steps
 from support.training import assert_same, new_state
 
 import relight
 from relight import Checkpointer
-from relight._run import saver
 
 STEPS = 12
 
@@ -29,7 +28,7 @@ def job(directory, signals=(), moment="step", plain_loader=False, **options):
     """Trains to the end, unless the signals that it sends to its own group at step 5 stop it."""
     os.setpgid(0, 0)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    state, commit = new_state(), saver.commit
+    state = new_state()
     kind = torch.utils.data.DataLoader if plain_loader else relight.DataLoader
     loader = kind(Noisy(), batch_size=2, shuffle=True, num_workers=2, multiprocessing_context="fork")
     state |= {} if plain_loader else {"loader": loader}
@@ -41,12 +40,9 @@ def job(directory, signals=(), moment="step", plain_loader=False, **options):
             for worker in multiprocessing.active_children():
                 worker.join(1)
 
-    def commit_amid_signals(staged, label, *rest):
-        if label.step == 4 if moment == "write" else label.step == 5:
-            send()
-        return commit(staged, label, *rest)
-
-    saver.commit = commit_amid_signals
+    # Unless they first come during the write of step 4, the signals come again during that of the last save.
+    disturbed = step_folder(directory, 4 if moment == "write" else 5)
+    before_publishing(pytest.MonkeyPatch(), lambda folder: folder == disturbed and send())
     with Checkpointer(directory, state, every=4, **options) as checkpointer:
         step = checkpointer.resume().step
         while step < STEPS:

@@ -95,7 +95,7 @@ def round_trip(tmp_path, value, live=None):
     return state["x"]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::relight.CheckpointWarning")
 @pytest.mark.parametrize(
     "make",
     [
@@ -125,7 +125,7 @@ def test_unusual_values_come_back(tmp_path, make):
     assert_same(relight.load(tmp_path / "c")["x"], value)
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::relight.CheckpointWarning")
 def test_quantized_and_nested_tensors_come_back(tmp_path):
     scales, zeros = torch.tensor([0.1, 0.2], dtype=torch.float64), torch.tensor([0, 3])
     whole = torch.quantize_per_tensor(torch.randn(4), 0.1, 3, torch.quint8)

@@ -6,9 +6,11 @@ import os
 import runpy
 import sys
 import traceback
+import warnings
 
 from typer.testing import CliRunner
 
+from relight import CheckpointWarning
 from relight._cli.app import app
 
 COMMAND = [sys.executable, "-m", "relight"]
@@ -27,7 +29,9 @@ def relight_json(command, *words, code=0):
 
 
 def _invoke(words, code):
-    result = CliRunner().invoke(app, list(map(str, words)), prog_name="relight", catch_exceptions=False)
+    # A command prints our warnings, so here they are part of its output and no error.
+    with warnings.catch_warnings(action="default", category=CheckpointWarning):
+        result = CliRunner().invoke(app, list(map(str, words)), prog_name="relight", catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
 

@@ -1,11 +1,11 @@
 """Looking at a run's files, and harming them."""
 
 import contextlib
+import os
 import threading
 from pathlib import Path
 
 import relight
-from relight._run import saver
 
 
 def steps(run):
@@ -33,9 +33,37 @@ def listing(folder):
 @contextlib.contextmanager
 def held_writes(monkeypatch):
     """No background save starts writing before the `with` ends."""
-    gate, commit = threading.Event(), saver.commit
-    monkeypatch.setattr(saver, "commit", lambda *arguments: gate.wait() and commit(*arguments))
+    gate = threading.Event()
+    run = threading.Thread.run
+
+    def run_when_let(thread):
+        if thread.name == "relight-save":
+            gate.wait()
+        run(thread)
+
+    monkeypatch.setattr(threading.Thread, "run", run_when_let)
     try:
         yield
     finally:
         gate.set()
+
+
+def wait_for_threads():
+    """Returns once relight's background threads have ended. Unlike `wait`, it leaves their errors where they are."""
+    while running := [thread for thread in threading.enumerate() if thread.name.startswith("relight-")]:
+        try:
+            running[0].join()
+        except RuntimeError:  # It is listed, and hasn't quite started.
+            continue
+
+
+def before_publishing(monkeypatch, action):
+    """Calls `action(folder)` on the writing thread, just before a checkpoint on a disk gets its root file."""
+    replace = os.replace
+
+    def publish(source, target):
+        if Path(target).name == "checkpoint.json":
+            action(Path(target).parent)
+        replace(source, target)
+
+    monkeypatch.setattr(os, "replace", publish)

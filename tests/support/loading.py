@@ -2,10 +2,13 @@
 
 import copy
 import random
+import tempfile
 
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
+
+import relight
 
 # Torch's warning about more workers than cores says nothing about these tests.
 MANY_WORKERS = "ignore:This DataLoader will create"
@@ -149,6 +152,13 @@ def train(build, stops=(), epochs=3, before_pass=None):
         random.setstate(generators[1])
         np.random.set_state(generators[2])
     return seen + list(steps(loader, epochs, before_pass))
+
+
+def report_of_resuming(loader, into):
+    """Saves `loader` where it stands, and returns what restoring that into another loader reports."""
+    with tempfile.TemporaryDirectory() as folder:
+        relight.save({"loader": loader}, folder)
+        return relight.restore({"loader": into}, folder, rng=True)
 
 
 def assert_resumes_anywhere(build, epochs=3, before_pass=None):

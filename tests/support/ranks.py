@@ -16,10 +16,15 @@ import subprocess
 import sys
 import time
 import traceback
+import warnings
+from typing import NamedTuple
 
 import cloudpickle
 import psutil
 import torch.distributed as dist
+
+from relight import CheckpointWarning
+from support.warned import collect_warnings
 
 # Optimizers import `torch._dynamo` on first use, which takes as long as torch itself.
 PRELOADED = [
@@ -41,8 +46,19 @@ class Died:
     exitcode: int | None
 
 
+class _Answer(NamedTuple):
+    failed: bool
+    value: object  # The result, the exception, or `Died`.
+    warned: tuple[str, ...] = ()
+
+
 class Ranks:
-    """Runs `function(*args, **kwargs)` on each of `n` ranks. Closures and lambdas work; all travels by value."""
+    """Runs `function(*args, **kwargs)` on each of `n` ranks. Closures and lambdas work; all travels by value.
+
+    A `CheckpointWarning` that a rank doesn't catch is issued again in the test once the ranks are done, where it is
+    an error unless the test expects it. Raising it in the rank instead would leave the other ranks waiting. The
+    warnings of a rank that dies are lost with it.
+    """
 
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
@@ -51,18 +67,20 @@ class Ranks:
     def run(self, n, function, /, *args, time_limit=120, **kwargs):
         """The results by rank. The first failure is raised here, with the rank's traceback."""
         answers = self._gather(n, (function, args, kwargs), time_limit, stop_on_failure=True)
-        for rank, (failed, value) in answers.items():
+        for rank, (failed, value, _) in answers.items():
             if failed:
                 raise AssertionError(f"rank {rank} of {n}: {value}") if isinstance(value, Died) else value
-        return [answers[rank][1] for rank in range(n)]
+        _warn_again(answers)
+        return [answers[rank].value for rank in range(n)]
 
     def outcomes(self, n, function, /, *args, time_limit=120, **kwargs):
         """Each rank's result, exception (`SystemExit` too) or `Died`. A rank that is done stays in the group."""
         answers = self._gather(n, (function, args, kwargs), time_limit, stop_on_failure=False)
-        return [answers[rank][1] for rank in range(n)]
+        _warn_again(answers)
+        return [answers[rank].value for rank in range(n)]
 
     def _gather(self, n, call, time_limit, stop_on_failure):
-        """`{rank: (failed, value)}`, in order of arrival."""
+        """Returns each rank's `_Answer` by rank, in order of arrival."""
         job = _dumps(call)
         with contextlib.ExitStack() as stack:
             # As under torchrun, the store outlives any rank.
@@ -82,6 +100,12 @@ class Ranks:
             return _collect(waiting, time.monotonic() + time_limit, stop_on_failure)
 
 
+def _warn_again(answers):
+    for rank, answer in answers.items():
+        for message in answer.warned:
+            warnings.warn(f"On rank {rank}: {message}", CheckpointWarning, stacklevel=3)
+
+
 def _collect(waiting, deadline, stop_on_failure):
     answers = {}
     while waiting and (left := deadline - time.monotonic()) > 0:
@@ -93,9 +117,9 @@ def _collect(waiting, deadline, stop_on_failure):
                 continue
             answers[rank] = _receive(process, pipe)
             del waiting[rank]
-            if stop_on_failure and answers[rank][0]:
+            if stop_on_failure and answers[rank].failed:
                 deadline = min(deadline, time.monotonic() + GRACE)
-    return answers | dict.fromkeys(waiting, (True, Died(None)))
+    return answers | dict.fromkeys(waiting, _Answer(True, Died(None)))
 
 
 def _receive(process, pipe):
@@ -103,7 +127,7 @@ def _receive(process, pipe):
         if pipe.poll():
             return cloudpickle.loads(pipe.recv_bytes())
     process.join()
-    return True, Died(process.exitcode)
+    return _Answer(True, Died(process.exitcode))
 
 
 def _end(process):
@@ -134,6 +158,7 @@ def _serve(pipe, environment, job):
     os.environ.clear()
     os.environ.update(environment)
     rank, n = int(environment["RANK"]), int(environment["WORLD_SIZE"])
+    warned = collect_warnings()
     try:
         timeout = datetime.timedelta(seconds=120)
         store = dist.TCPStore("127.0.0.1", int(environment["MASTER_PORT"]), timeout=timeout)
@@ -142,9 +167,11 @@ def _serve(pipe, environment, job):
         # No rank may die on purpose while another is still connecting to it.
         store.set(f"connected/{rank}", "")
         store.wait([f"connected/{other}" for other in range(n)])
-        answer = cloudpickle.dumps((False, function(*args, **kwargs)))
+        result = function(*args, **kwargs)
+        answer = cloudpickle.dumps(_Answer(False, result, tuple(warned)))
     except BaseException as error:
-        answer = _failure(error, f"On rank {rank} of {n}:\n{traceback.format_exc()}")
+        copy = _portable(error, f"On rank {rank} of {n}:\n{traceback.format_exc()}")
+        answer = cloudpickle.dumps(_Answer(True, copy, tuple(warned)))
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(answer)
@@ -154,13 +181,13 @@ def _serve(pipe, environment, job):
     os._exit(0)
 
 
-def _failure(error, where):
+def _portable(error, where):
     try:
         copy = cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:
         copy = AssertionError(repr(error))
     copy.add_note(where)
-    return cloudpickle.dumps((True, copy))
+    return copy
 
 
 def torchrun_command(script, *args, nproc=2, options=()):

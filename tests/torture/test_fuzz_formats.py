@@ -117,7 +117,7 @@ def mutate_file(file, rng):
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "error::relight.CheckpointWarning")
 @pytest.mark.parametrize("kind", WRITERS)
 def test_mutated_file_loads_or_is_refused(tmp_path, scale, kind):
     path = tmp_path / "checkpoint"

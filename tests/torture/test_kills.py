@@ -11,7 +11,6 @@ from support.killing import Killer, alone
 from support.stamped import debris_in, new_state, stamps_in
 
 import relight
-from relight._native.schema import is_probe
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -56,7 +55,7 @@ def test_kill_loses_nothing_that_was_durable(tmp_path, request, scale, ranks, na
                 assert stamps == sorted(stamps) and stamps[-1] >= newest[side]
                 newest[side] = stamps[-1]
                 # Ranks leave empty probes before a save can clear anything. The last check covers those.
-                debris = [names for key, names in debris_in(place).items() if key and not is_probe(names[0])]
+                debris = [names for key, names in debris_in(place).items() if key and "probe" not in names[0]]
                 assert len(debris) <= 1, debris
                 counts["left debris"] += bool(debris)
     report(f"{scale(kills)} kills, {name}", counts)

@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from support.campaigns import report
+from support.folders import wait_for_threads
 from support.training import new_state, train
 
 import relight
@@ -52,7 +53,7 @@ def growth(folder, operation, options, count):
             act(step)
             if step in (WARM_UP, WARM_UP + count):
                 checkpointer.wait()
-                checkpointer._run.drain()
+                wait_for_threads()
                 marks.append(usage(is_last=bool(marks)))
     return {name: marks[1][name] - marks[0][name] for name in marks[0]}
 

@@ -42,7 +42,6 @@ def verified(place):
 READS = [restored, verified, lambda place: stamp_of(relight.load(place))]
 
 
-@pytest.mark.filterwarnings("error::relight.CheckpointWarning")
 @pytest.mark.parametrize("one_folder", [False, True], ids=["pruning", "overwriting"])
 def test_reader_gets_a_checkpoint_or_not_found(place, scale, one_folder):
     saves, counts, seen = scale({"disk": 500, "minio": 50}[store_of(place)]) + 3, collections.Counter(), 0
