@@ -1,1 +1,10 @@
-"""How ranks work together: the world, meetings, votes, and sending bytes from one rank to the others."""
+"""How ranks work together. Start with `world.py`, which explains worlds, meetings and rounds.
+
+- `world.py`: the `World` and the `Meeting`, through which saves and restores coordinate.
+- `rounds.py`: the keys and the waiting behind one round of a meeting.
+- `channel.py`: what a process keeps about one group's store, from one meeting to the next.
+- `votes.py`: agreeing on the step at which to save, without waiting.
+- `byte_pipe.py`: sending a checkpoint's bytes from rank 0 to the others.
+- `collectives.py`: the collectives behind `relight.distributed`. Only these use the training group itself.
+- `wording.py`: the sentences of a `RankError`.
+"""

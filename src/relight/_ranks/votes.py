@@ -1,4 +1,4 @@
-"""Lets one rank's timer or signal stop every rank at the same step, without any rank waiting for another."""
+"""Lets one rank's timer or signal make every rank save at the same step, without any rank waiting for another."""
 
 from typing import NamedTuple
 
@@ -6,34 +6,62 @@ from relight._ranks.world import World
 
 
 class _Tally(NamedTuple):
-    decided: int  # the last call that some rank has passed
-    save_at: int  # the call at which every rank saves
+    """The whole state of the vote, which the store holds under one key. Both fields count calls to `vote`."""
 
-    def __bytes__(self) -> bytes:
-        return b"%d %d" % self
+    decided: int  # The furthest call that any rank has reached. The answers up to this call can no longer change.
+    save_at: int  # The latest call whose answer is, or will be, to save.
+
+    def encode(self) -> bytes:
+        return b"%d %d" % (self.decided, self.save_at)
+
+    @staticmethod
+    def decode(data: bytes) -> "_Tally":
+        decided, save_at = data.split()
+        return _Tally(int(decided), int(save_at))
 
 
 class StepVote:
-    """Ranks number their calls to `vote`. The first to reach a call decides it, in one compare-and-set.
+    """Answers the question "save now?" alike on every rank, though their clocks and signals differ.
 
-    A wish that comes too late for its call goes to the first call that no rank has reached.
+    Every rank calls `vote` equally often, and counts its calls. The first rank to reach a call decides the answer, in
+    one compare-and-set. A slower rank whose wish comes too late for that call books the first call that no rank has
+    reached yet. Only one thread may call `vote`.
+
+    Args:
+        world: The ranks that vote. There must be more than one.
+        key: A prefix in the store that is the same on every rank, such as a meeting's key.
     """
 
     def __init__(self, world: World, key: str) -> None:
-        self._world, self._key = world, f"{key}/ballot"
+        self._world = world
+        self._key = f"{key}/vote"
         self._call = 0
-        self._seen: _Tally | None = None
+        self._last_seen: _Tally | None = None
 
     def vote(self, wish: bool, only_now: bool = False) -> bool:
-        """Whether to save, the same on every rank. `only_now` is a wish that lapses if another rank was here first."""
+        """Returns whether to save at this call. The answer is the same on every rank.
+
+        Args:
+            wish: This rank wants a save, now or as soon as possible.
+            only_now: This rank wants a save at this very call. That lapses if another rank has already decided it.
+        """
         self._call += 1
         while True:
-            decided, save_at = self._seen or (0, 0)
-            if (wish or (only_now and decided < self._call)) and save_at < self._call:
-                save_at = max(self._call, decided + 1)
-            wanted = _Tally(max(decided, self._call), save_at)
-            if wanted == self._seen:
-                return save_at == self._call
+            wanted = self._wanted_tally(wish, only_now)
+            if wanted == self._last_seen:
+                return wanted.save_at == self._call
+            expected = b"" if self._last_seen is None else self._last_seen.encode()
+            # The store answers with what it holds afterwards: our tally, or that of a rank that was quicker.
             with self._world.reaching_store():
-                found = self._world.store.compare_set(self._key, bytes(self._seen or b""), bytes(wanted))
-            self._seen = _Tally(*map(int, found.split()))
+                found = self._world.store.compare_set(self._key, expected, wanted.encode())
+            self._last_seen = _Tally.decode(found)
+
+    def _wanted_tally(self, wish: bool, only_now: bool) -> _Tally:
+        """Returns the tally that was last seen, with this rank's call and wish entered in it."""
+        decided, save_at = self._last_seen or _Tally(0, 0)
+        is_first_here = decided < self._call
+        wants_save = wish or (only_now and is_first_here)
+        save_is_booked = save_at >= self._call
+        if wants_save and not save_is_booked:
+            save_at = max(self._call, decided + 1)
+        return _Tally(max(decided, self._call), save_at)

@@ -1,132 +1,150 @@
-"""How ranks agree: rounds of messages through the c10d store, each with a deadline.
+"""How ranks agree: the world, its meetings, and their rounds.
 
-The store works whatever the group's back end is and from any thread, and it can say who is absent. The training
-group is never used. One process is a world of one, whose rounds are plain calls.
+- A *world* is the set of ranks that save or restore together.
+- A *meeting* is one operation of a world, such as "save step 5". Every rank must come to it for the same purpose, and
+  an error on one rank ends it on all.
+- A *round* is one exchange within a meeting. Every rank sends a message, rank 0 turns the messages into one reply,
+  and every rank gets that reply. A round succeeds on every rank or on none, and it has a deadline.
+
+    with world.meet("save step 5") as meeting:    # Round 0: the ranks arrive.
+        size = write_my_files()                   # An error here becomes a RankError on the other ranks.
+        total = meeting.decide(size, sum)         # Round 1: rank 0 adds up the sizes, and every rank gets the sum.
+
+Rounds go through the process group's key-value store, never through its collectives. The store works whatever the
+group's back end is, it can be used from a background thread while training runs collectives, and it can say which
+rank is absent. A single process is a world of one, whose rounds are plain function calls.
 """
 
 import contextlib
 import datetime
-import itertools
-import secrets
-import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeVar
 
 import msgspec
 import torch.distributed as dist
 
-from relight._base import errors, processes
+from relight._base import errors
 from relight._base.checksums import digest
 from relight._base.errors import CheckpointError, RankError
-from relight._ranks.wording import EVERY_RANK_MUST_CALL, describe_absence, describe_failure, name_ranks, sendable_text
+from relight._ranks.channel import Channel
+from relight._ranks.rounds import Failure, Farewell, Outcome, Round
+from relight._ranks.wording import describe_failure, name_ranks, sendable_text
+from relight._torch import group_stores
 
 R = TypeVar("R")
-Shared = tuple[type[CheckpointError], ...]
+# The classes of error that every rank raises as they are. Any other error reaches the other ranks as a `RankError`.
+SharedErrors = tuple[type[CheckpointError], ...]
 
-DEFAULT_TIMEOUT = 600.0
-_SUSPICION = 2.0  # seconds of waiting, after which a rank looks whether its neighbours are alive
+DEFAULT_TIMEOUT = 600.0  # seconds
+
+_CHANNELS: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
 
 class OutcomeUnknown(RankError):
-    """The store went away in a round, which the others may have seen succeed."""
-
-
-class _Failure(msgspec.Struct, array_like=True):
-    error: str  # the class that every rank raises
-    message: str
-    absent: list[int] = []  # the ranks that never came, and so don't know of this meeting
-
-    def exception(self) -> CheckpointError:
-        error: CheckpointError = getattr(errors, self.error)(self.message)
-        return error
-
-
-class _Outcome(msgspec.Struct, array_like=True):
-    failure: _Failure | None
-    reply: Any = None
-
-
-class _Channel:
-    """The keys of one process group. Every `World` on that group shares it, and so numbers its meetings alike."""
-
-    def __init__(self, store: Any) -> None:
-        self.store: Any = prefixed(store, "relight")
-        self.session: str | None = None
-        self.meetings = itertools.count()
-        self.token = secrets.token_hex(8)
-        self.neighbours: dict[int, str] = {}  # the processes of the ranks beside this one, if they are on its host
-        self.missed: set[str] = set()  # the purposes that came to nothing since the ranks last met
-
-
-_CHANNELS: "weakref.WeakKeyDictionary[Any, _Channel]" = weakref.WeakKeyDictionary()
+    """The store was lost during a round. The other ranks may have seen that round succeed, so don't undo its work."""
 
 
 def checked_timeout(timeout: float | datetime.timedelta) -> float:
+    """Returns a user's `timeout=` in seconds. Raises `ValueError` unless it is positive."""
     seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
-    if not seconds > 0:
+    if not seconds > 0:  # Unlike `<= 0`, this refuses NaN too.
         raise ValueError(f"timeout must be a positive number of seconds, not {seconds!r}")
     return seconds
 
 
 class World:
-    """The ranks that save or restore together."""
+    """The ranks that save or restore together, as one of them sees it. Making a world waits for no other rank.
+
+    Ranks find each other by counting the meetings on their group. So every rank must call `meet` in the same order,
+    and only one thread at a time may call `meet` or `leave` among all the worlds of a group. That is normally the
+    training thread. Any thread may read the attributes, and use `store`.
+
+    Args:
+        group: A process group, a one-dimensional `DeviceMesh`, or None for the default group.
+        timeout: How many seconds a rank waits for the others in one round.
+        collective: If False, this process is a world of one, even inside a process group.
+
+    Attributes:
+        rank: This process's rank within the world.
+        size: The number of ranks in the world.
+        members: For each rank of the world, its rank in the default group.
+        timeout: The timeout in seconds.
+    """
+
+    _channel: Channel  # A world of one may have none.
 
     def __init__(self, group: Any = None, timeout: float = DEFAULT_TIMEOUT, collective: bool = True) -> None:
-        self.rank, self.size, self.timeout = 0, 1, checked_timeout(timeout)
-        self.members: Sequence[int] = (0,)  # the ranks' numbers in the default group
-        self._farewell: str | None = None  # the key under which a rank says why it left
-        if dist.is_available() and dist.is_initialized():
+        self.rank = 0
+        self.size = 1
+        self.members: Sequence[int] = (0,)
+        self.timeout = checked_timeout(timeout)
+        self._farewell_key: str | None = None
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        if not collective:
             self.members = (dist.get_rank(),)
-            if collective:
-                group = group.get_group() if hasattr(group, "get_group") else group or dist.group.WORLD
-                if not isinstance(group, dist.ProcessGroup):
-                    raise ValueError("group= must be a process group that this rank belongs to")
-                self.rank, self.size = group.rank(), group.size()
-                self.members = dist.get_process_group_ranks(group)
-                if group not in _CHANNELS:
-                    _CHANNELS[group] = _Channel(dist.distributed_c10d._get_process_group_store(group))
-                self._channel = _CHANNELS[group]
+            return
+        process_group = _as_process_group(group)
+        self.rank = process_group.rank()
+        self.size = process_group.size()
+        self.members = dist.get_process_group_ranks(process_group)
+        if process_group not in _CHANNELS:
+            _CHANNELS[process_group] = Channel(group_stores.of_group(process_group), self.rank, self.size)
+        self._channel = _CHANNELS[process_group]
 
     @classmethod
     def among(cls, members: Sequence[int], session: str, timeout: float) -> Self:
-        """Ranks that were told of each other and of a new `session`. Their meetings can't cross any group's."""
+        """Makes a world of ranks that have already been told of each other, and of a new `session`.
+
+        `members` are ranks of the default group. The world has a channel of its own, so a background thread may
+        call `meet` on it without upsetting the count of any group's meetings.
+        """
         world = cls(timeout=timeout, collective=False)
         if len(members) > 1:
-            world.rank, world.size, world.members = members.index(dist.get_rank()), len(members), members
-            world._channel = _Channel(dist.distributed_c10d._get_default_store())
-            world._channel.session = session
+            world.rank = members.index(dist.get_rank())
+            world.size = len(members)
+            world.members = members
+            world._channel = Channel(group_stores.of_default_group(), world.rank, world.size, session)
         return world
 
     def meet(self, purpose: str) -> "Meeting":
-        """Returns once every rank has come for the same purpose, such as "save step 5"."""
+        """Begins a meeting, and returns it once every rank has come for the same purpose.
+
+        `purpose` completes the sentence "Could not ...", as "save step 5" does. Raises `RankError` if a rank
+        doesn't come in time, or comes for something else.
+        """
         if self.size == 1:
-            return Meeting(self, purpose, "")
-        missed = self._channel.missed
+            return Meeting(self, purpose, key="")
         try:
             meeting = self._join(purpose)
         except RankError:
-            missed.add(purpose)
+            self._channel.missed.add(purpose)
             raise
-        missed.clear()
-        self._farewell = self._farewell or f"{meeting.key}/farewell"
+        self._channel.missed.clear()
+        if not self._farewell_key:
+            # The key of the world's first meeting is known to every rank, and belongs to no other world.
+            self._farewell_key = f"{meeting.key}/farewell"
         return meeting
 
     def leave(self, error: BaseException | None) -> None:
-        """After an error this rank won't come to the next meeting, so the others needn't wait for it."""
-        key, self._farewell = self._farewell, None
+        """Stops using the world. If `error` is the reason, the other ranks get it in place of a timeout when they
+        come to the next meeting."""
+        key = self._farewell_key
+        self._farewell_key = None
         if key and isinstance(error, Exception):
+            farewell = Farewell(self.rank, describe_failure(self.rank, error))
             with contextlib.suppress(dist.DistError):
-                self.store.compare_set(
-                    key, b"", msgspec.msgpack.encode([self.rank, describe_failure(self.rank, error)])
-                )
+                self.store.compare_set(key, b"", msgspec.msgpack.encode(farewell))
 
     @property
-    def store(self) -> Any:
+    def store(self) -> group_stores.Store:
+        """The store that the ranks share. Don't ask a world of one for it."""
         return self._channel.store
 
     @contextlib.contextmanager
     def reaching_store(self) -> Iterator[None]:
+        """Turns the loss of the store inside the block into `OutcomeUnknown`."""
         try:
             yield
         except (dist.DistStoreError, dist.DistNetworkError) as error:
@@ -136,65 +154,55 @@ class World:
             ) from error
 
     def _join(self, purpose: str) -> "Meeting":
-        """Goes from one meeting to the next until this rank is in step with the others."""
+        """Holds round 0 of one meeting after another, until this rank is in step with the others.
+
+        More than one is needed only after a timeout, which leaves a slow rank behind in the count of meetings.
+        """
         channel = self._channel
         with self.reaching_store():
-            session = self._session(purpose)
+            channel.open_session(purpose, self.timeout)
             while True:
-                meeting = Meeting(self, purpose, f"{session}/{next(channel.meetings)}")
+                meeting = Meeting(self, purpose, channel.next_meeting_key())
+                arrival = _Arrival(purpose, sorted(channel.missed))
                 try:
                     with meeting:
-                        late = meeting.decide([purpose, sorted(channel.missed)], _find_late, shared=(RankError,))
+                        late_ranks = meeting.decide(arrival, _find_late_ranks, shared=(RankError,))
                 except RankError:
-                    if meeting._went_without(self.rank):
-                        continue
+                    if meeting._current_round().ended_without(self.rank):
+                        continue  # The others gave up on that meeting before we came. They may be at the next.
                     raise
-                if self.rank in late:
-                    raise RankError(f"Could not {purpose}: rank {self.rank} came after the others had given up.")
-                if not late:
+                if not late_ranks:
                     return meeting
-
-    def _polling(self, timeout: float | None = None) -> Iterator[float]:
-        """Yields the time spent, until it is up. A blocking wait would hold the store against other threads."""
-        began, shortest = time.monotonic(), max(0.0002, self.size * 1e-5)  # one server answers every rank
-        yield 0
-        while (waited := time.monotonic() - began) < (timeout or self.timeout):
-            time.sleep(min(max(waited / 8, shortest), 0.1))
-            yield waited
-
-    def _session(self, purpose: str) -> str:
-        """A prefix that is new to this job. torchrun's store outlives a restart, with the dead job's keys in it."""
-        channel, store = self._channel, self.store
-        if channel.session:
-            return channel.session
-        if self.rank == 0:
-            store.set("session", channel.token)
-        greetings: list[str] = []
-        for _ in self._polling():
-            if not store.check(["session"]):
-                continue
-            session = store.get("session").decode()
-            if not greetings or not greetings[0].startswith(session):
-                greetings = [f"{session}/hello/{rank}" for rank in range(self.size)]
-                store.set(greetings[self.rank], f"{channel.token},{processes.identity()}")
-            if self.rank == 0 and store.check(greetings):
-                store.set(f"{session}/welcome", b" ".join(store.multi_get(greetings)))
-            welcome = store.get(f"{session}/welcome").decode() if store.check([f"{session}/welcome"]) else ""
-            if channel.token in welcome:
-                everyone = [greeting.partition(",")[2] for greeting in welcome.split()]
-                beside = {rank: everyone[rank] for rank in ((self.rank - 1) % self.size, (self.rank + 1) % self.size)}
-                channel.neighbours = {rank: who for rank, who in beside.items() if processes.is_running_here(who)}
-                channel.session = session
-                return str(session)
-        absent = [rank for rank, key in enumerate(greetings) if not store.check([key])]
-        raise RankError(describe_absence(absent or [0], purpose, self.timeout))
+                if self.rank in late_ranks:
+                    raise RankError(f"Could not {purpose}: rank {self.rank} came after the others had given up.")
+                # The late ranks now give up their old purpose, and can come to the next meeting for ours.
 
 
 class Meeting:
-    """One collective operation. An error inside `with meeting:` becomes a `RankError` on every other rank."""
+    """One operation of a world, made of rounds. `World.meet` begins it.
+
+    Every rank must hold the same rounds in the same order. `decide`, `ask_first` and `barrier` are one round each,
+    and `decide_on_distinct` is two.
+
+    An error inside `with meeting:` fails the next round, so that the other ranks raise a `RankError` in place of
+    waiting. Leaving the block normally does nothing, so a meeting may be entered again, and need not be closed.
+
+    A meeting belongs to one thread at a time, and may be handed on: a save begins its meeting on the training thread
+    and finishes it on the save thread. Each meeting has keys of its own, so different meetings of one world may go
+    on in different threads at once.
+
+    Attributes:
+        world: The ranks that meet.
+        purpose: What the meeting is for, in words that can follow "Could not".
+        key: The prefix of the meeting's keys in the store. It is the same on every rank, and no other meeting has it.
+        round: The number of rounds that have succeeded, which is also the number of the next. In a world of one it
+            stays 0.
+    """
 
     def __init__(self, world: World, purpose: str, key: str) -> None:
-        self.world, self.purpose, self.key = world, purpose, key
+        self.world = world
+        self.purpose = purpose
+        self.key = key
         self.round = 0
 
     def __enter__(self) -> Self:
@@ -204,174 +212,163 @@ class Meeting:
         if error is not None:
             self.fail(error)
 
-    def fail(self, error: BaseException, shared: Shared = ()) -> None:
-        """Ends the meeting for every rank. They raise `error` too if it is one of `shared`, or else a `RankError`."""
-        if self.world.size == 1:
-            return
-        if isinstance(error, shared):
-            failure = _Failure(
-                next(c.__name__ for c in type(error).__mro__ if hasattr(errors, c.__name__)), sendable_text(error)
-            )
-        else:
-            failure = _Failure(
-                "RankError", f"Could not {self.purpose}, because {describe_failure(self.world.rank, error)}"
-            )
-        with contextlib.suppress(OutcomeUnknown), self.world.reaching_store():
-            while not self._settle(_Outcome(failure)).failure:  # interrupted in a round that went on to succeed
-                self.round += 1
+    def decide(self, message: Any, judge: Callable[[list[Any]], R], shared: SharedErrors = ()) -> R:
+        """Holds one round, and returns its reply on every rank.
 
-    def decide(self, message: Any, judge: Callable[[list[Any]], R], shared: Shared = ()) -> R:
-        """Rank 0 calls `judge` on every rank's message, and all get its reply. Both must survive MessagePack.
+        The messages and the reply travel as MessagePack, so a tuple or a struct arrives as a list or a dict. In a
+        world of one they are passed as they are.
 
-        A round succeeds on every rank or on none. If `judge` raises one of `shared`, every rank raises that.
+        Args:
+            message: What this rank has to say.
+            judge: Makes the reply from all the messages, in the order of the ranks. Only rank 0 calls it.
+            shared: If `judge` raises one of these classes, every rank raises it.
+
+        Raises:
+            RankError: Another rank failed, died or didn't come in time.
+            OutcomeUnknown: The store was lost.
         """
         world = self.world
         if world.size == 1:
             return judge([message])
+        this_round = self._current_round()
         with world.reaching_store():
-            world.store.set(self._key(world.rank), msgspec.msgpack.encode(message))
-            world.store.add(self._key("count"), 1)
+            this_round.report(message)
             outcome = self._judge(judge, shared) if world.rank == 0 else self._await()
             if outcome.failure:
                 raise outcome.failure.exception()
-        finished, self.round = self._key(""), self.round + 1
-        with contextlib.suppress(dist.DistError):  # rank 0 may have left by now, and the store with it
-            self._tidy(finished)
+        self.round += 1
+        with contextlib.suppress(dist.DistError):  # Rank 0 may have left by now, and the store with it.
+            this_round.delete_keys()
         reply: R = outcome.reply
         return reply
 
     def decide_on_distinct(
-        self, message: bytes, judge: Callable[[list[tuple[list[int], bytes]]], R], shared: Shared = ()
+        self, message: bytes, judge: Callable[[list[tuple[list[int], bytes]]], R], shared: SharedErrors = ()
     ) -> R:
-        """Like `decide`, for large messages that most ranks have in common: each travels once, with its ranks."""
-        groups: list[list[int]] = []
+        """Works like `decide`, for large messages that most ranks have in common.
 
-        def choose_speakers(digests: list[bytes]) -> list[int]:
+        The ranks compare digests first, so that each distinct message travels only once. `judge` gets a pair for
+        each distinct message: the ranks that have it, and the message.
+        """
+        groups: list[list[int]] = []  # Only rank 0 fills and reads this.
+
+        def choose_senders(digests: list[bytes]) -> list[int]:
             groups.extend(group_ranks(digests))
             return [ranks[0] for ranks in groups]
 
-        speakers = self.decide(digest(message), choose_speakers)
-        mine = message if self.world.rank in speakers else None
-        return self.decide(mine, lambda messages: judge([(ranks, messages[ranks[0]]) for ranks in groups]), shared)
+        def judge_distinct(messages: list[bytes]) -> R:
+            return judge([(ranks, messages[ranks[0]]) for ranks in groups])
 
-    def ask_first(self, answer: Callable[[], R], shared: Shared = (CheckpointError,)) -> R:
-        """What `answer` gives, or raises, on rank 0."""
+        senders = self.decide(digest(message), choose_senders)
+        own_message = message if self.world.rank in senders else None
+        return self.decide(own_message, judge_distinct, shared)
+
+    def ask_first(self, answer: Callable[[], R], shared: SharedErrors = (CheckpointError,)) -> R:
+        """Calls `answer` on rank 0 alone. Every rank gets its result, or raises its error if that is in `shared`."""
         return self.decide(None, lambda _: answer(), shared)
 
-    def check(self) -> None:
-        """Raises if another rank has already failed."""
-        if self.world.size > 1:
-            with self.world.reaching_store():
-                if (outcome := self._outcome()) and outcome.failure:
-                    raise outcome.failure.exception()
-
     def barrier(self) -> None:
+        """Returns once every rank has got this far without an error."""
         self.decide(None, lambda _: None)
 
-    def _key(self, name: object) -> str:
-        return f"{self.key}/{self.round}/{name}"
+    def check(self) -> None:
+        """Raises if another rank has already failed the meeting. It is not a round, and waits for nobody."""
+        if self.world.size == 1:
+            return
+        with self.world.reaching_store():
+            outcome = self._current_round().outcome()
+        if outcome and outcome.failure:
+            raise outcome.failure.exception()
 
-    def _settle(self, outcome: _Outcome) -> _Outcome:
-        """The first outcome that any rank offers is the round's."""
-        data = self.world.store.compare_set(self._key("outcome"), b"", msgspec.msgpack.encode(outcome))
-        return msgspec.msgpack.decode(data, type=_Outcome)
+    def fail(self, error: BaseException, shared: SharedErrors = ()) -> None:
+        """Ends the meeting for the other ranks, which raise `error` if it is in `shared`, or else a `RankError`.
 
-    def _outcome(self) -> _Outcome | None:
-        store, key = self.world.store, self._key("outcome")
-        return msgspec.msgpack.decode(store.get(key), type=_Outcome) if store.check([key]) else None
-
-    def _went_without(self, rank: int) -> bool:
-        outcome = self._outcome()
-        return bool(outcome and outcome.failure and rank in outcome.failure.absent)
-
-    def _await(self) -> _Outcome:
-        for waited in self.world._polling():
-            if outcome := self._outcome() or self._desertion() or self._death(waited):
-                return outcome
-        return self._give_up()
-
-    def _judge(self, judge: Callable[[list[Any]], Any], shared: Shared) -> _Outcome:
-        world = self.world
-        for waited in world._polling():
-            if outcome := self._outcome() or self._desertion() or self._death(waited):
-                return outcome
-            if world.store.add(self._key("count"), 0) == world.size:
-                break
+        It raises nothing on this rank. If the meeting has already failed, the earlier failure stands.
+        """
+        if self.world.size == 1:
+            return
+        if isinstance(error, shared):
+            failure = Failure(_public_class_name(error), sendable_text(error))
         else:
-            return self._give_up()
-        messages = world.store.multi_get([self._key(rank) for rank in range(world.size)])
+            cause = describe_failure(self.world.rank, error)
+            failure = Failure("RankError", f"Could not {self.purpose}, because {cause}")
+        with contextlib.suppress(OutcomeUnknown), self.world.reaching_store():
+            # A rank may be interrupted in a round that goes on to succeed. Its failure then belongs to the next one.
+            while not self._current_round().settle(Outcome(failure)).failure:
+                self.round += 1
+
+    def _current_round(self) -> Round:
+        world = self.world
+        return Round(world._channel, self.key, self.round, self.purpose, world.timeout, world._farewell_key)
+
+    def _judge(self, judge: Callable[[list[Any]], Any], shared: SharedErrors) -> Outcome:
+        """Plays the part of rank 0 in a round: waits for the messages, and offers the reply."""
+        this_round = self._current_round()
+        early_outcome = this_round.wait_for_reports()
+        if early_outcome:
+            return early_outcome
+        messages = this_round.messages()
         try:
-            reply = judge([msgspec.msgpack.decode(message) for message in messages])
+            reply = judge(messages)
         except BaseException as error:
             self.fail(error, shared)
             raise
-        return self._settle(_Outcome(None, reply))
+        return this_round.settle(Outcome(None, reply))
 
-    def _desertion(self) -> _Outcome | None:
-        store, key = self.world.store, self.world._farewell
-        if self.round or not key or not store.check([key]):
-            return None
-        rank, cause = msgspec.msgpack.decode(store.get(key))
-        return self._settle(_Outcome(_Failure("RankError", f"Could not {self.purpose}, because {cause}", [rank])))
-
-    def _death(self, waited: float) -> _Outcome | None:
-        neighbours = self.world._channel.neighbours if waited > _SUSPICION else {}
-        dead = [rank for rank, process in neighbours.items() if processes.has_ended(process)]
-        # A rank that has reported can be done without, unless it is the judge.
-        if not (dead := [rank for rank in dead if rank == 0 or self._is_absent(rank)]):
-            return None
-        message = f"Could not {self.purpose}, because the process of {name_ranks(dead)} has ended."
-        if self.round == 0:
-            absent = [rank for rank in range(self.world.size) if self._is_absent(rank)]
-            message += f" There was no word from {name_ranks(absent or dead)}. {EVERY_RANK_MUST_CALL}"
-        return self._settle(_Outcome(_Failure("RankError", message)))
-
-    def _is_absent(self, rank: int) -> bool:
-        return not self.world.store.check([self._key(rank)])
-
-    def _give_up(self) -> _Outcome:
-        world = self.world
-        absent = [rank for rank in range(world.size) if self._is_absent(rank)]
-        message = describe_absence(absent or [0], self.purpose, world.timeout)
-        return self._settle(_Outcome(_Failure("RankError", message, absent)))
-
-    def _tidy(self, prefix: str) -> None:
-        """The last rank to read a round's outcome deletes it."""
-        world, store = self.world, self.world.store
-        store.delete_key(f"{prefix}{world.rank}")
-        if store.add(f"{prefix}count", 1) == 2 * world.size:
-            store.delete_key(f"{prefix}count")
-            store.delete_key(f"{prefix}outcome")
-        elif world.rank == 0:
-            # It may host the store, so it doesn't go on, and perhaps exit, before the others have the outcome.
-            for _ in world._polling(min(world.timeout, 10)):
-                if not store.check([f"{prefix}outcome"]):
-                    break
+    def _await(self) -> Outcome:
+        """Plays the part of every other rank in a round."""
+        return self._current_round().wait_for_outcome()
 
 
-def _find_late(arrivals: list[tuple[str, list[str]]]) -> list[int]:
-    """The ranks that came for something that the rest have given up on. Any other disagreement is an error."""
-    purposes = [purpose for purpose, _ in arrivals]
-    odd = [rank for rank, purpose in enumerate(purposes) if purpose != purposes[0]]
-    if not odd:
+def group_ranks(values: Sequence[Hashable]) -> list[list[int]]:
+    """Given one value for each rank, returns the ranks that have each distinct value."""
+    groups: dict[Hashable, list[int]] = {}
+    for rank, value in enumerate(values):
+        groups.setdefault(value, []).append(rank)
+    return list(groups.values())
+
+
+class _Arrival(NamedTuple):
+    """A rank's message in round 0."""
+
+    purpose: str
+    missed: list[str]  # The purposes that this rank has given up on since the ranks last met.
+
+
+def _find_late_ranks(messages: list[Any]) -> list[int]:
+    """Judges round 0. Returns the ranks that came for something that others have already given up on.
+
+    Raises `RankError` if the ranks' purposes differ for any other reason.
+    """
+    arrivals = [_Arrival(*message) for message in messages]
+    expected = arrivals[0].purpose
+    differing = [rank for rank, arrival in enumerate(arrivals) if arrival.purpose != expected]
+    if not differing:
         return []
-    missed = {purpose for _, own in arrivals for purpose in own}
-    late = [rank for rank, (purpose, own) in enumerate(arrivals) if purpose in missed and purpose not in own]
+    missed_by_any = {purpose for arrival in arrivals for purpose in arrival.missed}
+    late = [
+        rank
+        for rank, arrival in enumerate(arrivals)
+        if arrival.purpose in missed_by_any and arrival.purpose not in arrival.missed
+    ]
     if not late:
         raise RankError(
-            f"Rank 0 came to {purposes[0]}, but {name_ranks(odd)} came to {purposes[odd[0]]}. "
+            f"Rank 0 came to {expected}, but {name_ranks(differing)} came to {arrivals[differing[0]].purpose}. "
             "Every rank must make the same calls, with the same step."
         )
     return late
 
 
-def prefixed(store: Any, prefix: str) -> Any:
-    return dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+def _as_process_group(group: Any) -> dist.ProcessGroup:
+    if hasattr(group, "get_group"):  # It is a `DeviceMesh`.
+        group = group.get_group()
+    elif not group:
+        group = dist.group.WORLD
+    if not isinstance(group, dist.ProcessGroup):
+        raise ValueError("group= must be a process group that this rank belongs to")
+    return group
 
 
-def group_ranks(values: Sequence[Any]) -> list[list[int]]:
-    """The ranks that have each distinct value."""
-    groups: dict[Any, list[int]] = {}
-    for rank, value in enumerate(values):
-        groups.setdefault(value, []).append(rank)
-    return list(groups.values())
+def _public_class_name(error: BaseException) -> str:
+    """Returns the name of the error's nearest class that another rank can look up in `errors`."""
+    return next(cls.__name__ for cls in type(error).__mro__ if hasattr(errors, cls.__name__))
