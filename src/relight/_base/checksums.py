@@ -2,10 +2,10 @@
 
 import xxhash
 
-BLOCK_SIZE = 4 << 20
-DIGEST_SIZE = 16
+BLOCK_SIZE = 4 << 20  # A data file has one digest for each block of this many bytes.
+DIGEST_SIZE = 16  # bytes
 
 
 def digest(data: bytes | memoryview) -> bytes:
-    """The 128-bit XXH3 of `data`. It detects damage, and is no defence against forgery."""
+    """Returns the 128-bit XXH3 of `data`. It detects damage, and is no defence against forgery."""
     return xxhash.xxh3_128_digest(data)

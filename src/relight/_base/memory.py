@@ -1,4 +1,8 @@
-"""Page-aligned memory that is cheap to touch for the first time."""
+"""Host memory for bulk copies: aligned buffers, raw addresses, huge pages, and a pause for the garbage collector.
+
+The first write to a page makes the kernel map it. With small pages, those faults cost more than a copy into them does,
+which is why we ask for huge ones.
+"""
 
 import contextlib
 import ctypes
@@ -8,19 +12,26 @@ import mmap
 import sys
 from collections.abc import Callable, Iterator
 
-ALIGNMENT = 4096  # of addresses, offsets and lengths, for direct I/O
+ALIGNMENT = 4096  # Direct I/O needs addresses, offsets and lengths to be multiples of this.
 HUGE_PAGE = 2 << 20
+
+# Each is None where the system doesn't have it. `mmap` has no name for the second.
+_MADV_HUGEPAGE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
+_MADV_WIPEONFORK = 18 if sys.platform == "linux" else None
 
 
 def round_up(size: int, unit: int = ALIGNMENT) -> int:
-    return -(-size // unit) * unit
+    return (size + unit - 1) // unit * unit
 
 
 def allocate(size: int) -> memoryview:
-    """At least `size` zeroed bytes, on huge pages where there are any. A forked child doesn't inherit them."""
+    """Returns at least `size` zeroed, page-aligned bytes, on huge pages where there are any.
+
+    A forked child, such as a loader's worker, doesn't inherit their contents.
+    """
     memory = mmap.mmap(-1, round_up(max(size, 1)), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    # Wiped rather than unmapped in a child, where the object lives on and will unmap the range itself.
-    for advice in (getattr(mmap, "MADV_HUGEPAGE", None), _WIPE_ON_FORK):
+    # A child gets the range wiped, not unmapped, because its copy of the `mmap` object will unmap the range itself.
+    for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
         if advice is not None:
             with contextlib.suppress(OSError):
                 memory.madvise(advice)
@@ -28,26 +39,31 @@ def allocate(size: int) -> memoryview:
 
 
 def address_of(memory: memoryview) -> int:
+    """Returns the address of the first byte of a writable buffer."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def view_of(address: int, size: int) -> memoryview:
-    """The bytes at an address, which the caller keeps alive."""
-    return memoryview((ctypes.c_char * size).from_address(address)).cast("B")
+    """Returns a view of the bytes at an address. The caller must keep their owner alive while the view is used."""
+    array_type = ctypes.c_char * size
+    return memoryview(array_type.from_address(address)).cast("B")
 
 
 def prefer_huge_pages(address: int, size: int) -> None:
-    """Asks that memory which someone else allocated, and hasn't touched, be faulted in as huge pages."""
+    """Asks that memory which someone else allocated, and hasn't touched yet, be faulted in as huge pages."""
     start = round_up(address, HUGE_PAGE)
-    length = (address + size - start) // HUGE_PAGE * HUGE_PAGE
-    if length > 0 and hasattr(mmap, "MADV_HUGEPAGE"):
-        _madvise()(start, length, mmap.MADV_HUGEPAGE)
+    whole_pages = (address + size - start) // HUGE_PAGE
+    if whole_pages > 0 and _MADV_HUGEPAGE is not None:
+        madvise = _load_madvise()
+        madvise(start, whole_pages * HUGE_PAGE, _MADV_HUGEPAGE)
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For code that makes thousands of short-lived objects. With torch imported, each full collection that they
-    would set off costs more than the code itself."""
+    """Turns Python's garbage collector off inside the block, for code that makes thousands of short-lived objects.
+
+    With torch imported, each full collection that those would set off costs more than the code itself.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -57,11 +73,9 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-_WIPE_ON_FORK = 18 if sys.platform == "linux" else None  # MADV_WIPEONFORK, which `mmap` doesn't name
-
-
 @functools.cache
-def _madvise() -> Callable[[int, int, int], int]:
+def _load_madvise() -> Callable[[int, int, int], int]:
+    """Returns the C library's `madvise`. Python's own works only on memory that an `mmap` object owns."""
     function = ctypes.CDLL(None).madvise
     function.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return function
