@@ -13,84 +13,120 @@ import torch.distributed as dist
 from relight._torch.sharding import family_of
 from relight._torch.wrappers import Anatomy
 
-Buckets = list[list[int]]  # positions among the parameters that DDP reduces
+# For each bucket, the positions of its parameters among those that DDP reduces.
+Buckets = list[list[int]]
 
-_UNKNOWN: Buckets = [[]]  # of a DDP that has run, and is yet to regroup
+# This stands for the buckets of a DDP that has run, but can't yet say how it will regroup. It is stored in checkpoints.
+_UNKNOWN: Buckets = [[]]
 _CLASS = "DistributedDataParallel"
 
 
 def replicas(anatomy: Anatomy) -> Iterator[tuple[torch.Tensor, int]]:
-    """Each parameter that DDP keeps equal, with the family of ranks on which it does."""
+    """Yields each parameter that DDP keeps equal, with the family of ranks on which it does (see `family_of`).
+
+    Frozen parameters aren't among them, because DDP never looks at one again after it is built.
+    """
     for ddp in anatomy.wrapped_in(_CLASS):
-        # A hook may average rarely or never, as in local SGD; and DDP never looks at a frozen parameter again.
-        if not ddp._comm_hooks:
-            family = family_of(ddp.process_group)
-            yield from ((parameter, family) for parameter in _reduced(ddp))
+        if ddp._comm_hooks:
+            continue  # A hook may average rarely or never, as in local SGD.
+        family = family_of(ddp.process_group)
+        for parameter in _reduced_parameters(ddp):
+            yield parameter, family
 
 
 def regrouping(anatomy: Anatomy) -> list[Any]:
-    """The wrappers whose buckets matter."""
-    return [
-        ddp
-        for ddp in anatomy.wrapped_in(_CLASS)
-        if ddp.process_group.size() > 2
-        and hasattr(ddp, "reducer")
-        and (ddp.static_graph or not ddp.find_unused_parameters)
-    ]
+    """Returns the DDP wrappers that regroup their buckets, on enough ranks for that to change a sum."""
+    return [ddp for ddp in anatomy.wrapped_in(_CLASS) if _buckets_matter(ddp)]
 
 
 def settle(ddp: Any, present: Collection[int]) -> Buckets | None:
-    """The buckets of the next step, or None for those of a new DDP. Collective among the `present` ranks.
+    """Returns the buckets that the next step will use, or None if they are still those of a new DDP.
 
-    It regroups now if the next forward pass would.
+    If the next forward pass would regroup the buckets, this does so now. That is a collective, so every rank in
+    `present` must call it. `present` are the global ranks that are saving or restoring together.
     """
-    complete = _is_complete(ddp, present)
-    if not ddp._has_rebuilt_buckets and complete and ddp.reducer._rebuild_buckets():
+    all_present = _all_ranks_present(ddp, present)
+    if not ddp._has_rebuilt_buckets and all_present and ddp.reducer._rebuild_buckets():
         ddp._has_rebuilt_buckets = True
-    if not ddp._has_rebuilt_buckets:
-        return _UNKNOWN if ddp._lazy_init_ran and (ddp.static_graph or not complete) else None
-    text = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices")
-    if text and not ddp.static_graph:
-        return [[int(position) for position in bucket.split()] for bucket in text.split(",")]
-    # That record is made only in the next forward pass. This way allocates a copy of the gradients, so it is second.
-    positions = {id(parameter): position for position, parameter in enumerate(_reduced(ddp))}
-    return [[positions[id(p)] for p in bucket.parameters()] for bucket in ddp.reducer._get_zeros_like_grad_buckets()]
+    if ddp._has_rebuilt_buckets:
+        return _current_buckets(ddp)
+    has_run = ddp._lazy_init_ran
+    will_regroup_later = ddp.static_graph or not all_present
+    if has_run and will_regroup_later:
+        return _UNKNOWN
+    return None
 
 
 def regroup(ddp: Any, buckets: Buckets, present: Collection[int]) -> bool:
-    """Shows a new DDP zero gradients in the order that gave `buckets`. Collective. Returns whether it has them now."""
-    parameters = _reduced(ddp)
+    """Tries to give a DDP the stored `buckets`, and returns whether it has them now. It is collective, like `settle`.
+
+    DDP has no setter for its buckets, and derives them from the order in which the first gradients arrive. So this
+    works only on a DDP that hasn't run yet, by showing it zero gradients in the right order.
+    """
+    parameters = _reduced_parameters(ddp)
     order = [position for bucket in buckets for position in bucket]
-    can_replay = sorted(order) == list(range(len(parameters))) and _is_inert(ddp, parameters)
-    if settle(ddp, present) is None and can_replay and _is_complete(ddp, present):
-        pending = [parameter.grad for parameter in parameters]
-        for parameter in parameters:
-            parameter.grad = None
-        ddp.reducer.prepare_for_forward()
-        ddp.reducer.prepare_for_backward([])
-        for position in order:
-            torch.autograd.backward(parameters[position], torch.zeros_like(parameters[position]))
-        for parameter, gradient in zip(parameters, pending, strict=True):
-            parameter.grad = gradient
-    # Each dtype fills buckets of its own, and which of those comes first changes no sum.
-    return buckets != _UNKNOWN and sorted(settle(ddp, present) or []) == sorted(buckets)
+    covers_all_parameters = sorted(order) == list(range(len(parameters)))
+    can_replay = covers_all_parameters and _is_inert(ddp, parameters)
+    is_new = settle(ddp, present) is None
+    if is_new and can_replay and _all_ranks_present(ddp, present):
+        _replay_gradients(ddp, parameters, order)
+    if buckets == _UNKNOWN:
+        return False
+    # The lists are sorted because each dtype fills buckets of its own, and which of those comes first changes no sum.
+    return sorted(settle(ddp, present) or []) == sorted(buckets)
 
 
-def _is_complete(ddp: Any, present: Collection[int]) -> bool:
+def _buckets_matter(ddp: Any) -> bool:
+    order_changes_sums = ddp.process_group.size() > 2
+    if not order_changes_sums or not hasattr(ddp, "reducer"):
+        return False
+    return bool(ddp.static_graph or not ddp.find_unused_parameters)
+
+
+def _current_buckets(ddp: Any) -> Buckets:
+    """Returns the buckets of a DDP that has regrouped them."""
+    logged = ddp._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices")
+    if logged and not ddp.static_graph:
+        return [[int(position) for position in bucket.split()] for bucket in logged.split(",")]
+    # DDP logs them only in its next forward pass. Asking the reducer is the second choice, because it allocates as
+    # much memory as the gradients take.
+    positions = {id(parameter): position for position, parameter in enumerate(_reduced_parameters(ddp))}
+    return [
+        [positions[id(parameter)] for parameter in bucket.parameters()]
+        for bucket in ddp.reducer._get_zeros_like_grad_buckets()
+    ]
+
+
+def _replay_gradients(ddp: Any, parameters: list[torch.Tensor], order: list[int]) -> None:
+    """Runs a backward pass in which zero gradients arrive in `order`. The parameters keep the gradients they had."""
+    gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    ddp.reducer.prepare_for_forward()
+    ddp.reducer.prepare_for_backward([])
+    for position in order:
+        torch.autograd.backward(parameters[position], torch.zeros_like(parameters[position]))
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        parameter.grad = gradient
+
+
+def _all_ranks_present(ddp: Any, present: Collection[int]) -> bool:
+    """Whether a collective on the DDP's group would find all of its ranks."""
     return set(dist.get_process_group_ranks(ddp.process_group)) <= set(present)
 
 
 def _is_inert(ddp: Any, parameters: list[Any]) -> bool:
     """Whether a backward pass runs none of the user's code, and needs no sparse gradient."""
-    hooked = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters)
-    sparse = any(getattr(module, "sparse", False) is True for module in ddp.module.modules())
-    return not (hooked or sparse or ddp._comm_hooks or ddp.static_graph)
+    has_hooks = any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters)
+    has_sparse = any(getattr(module, "sparse", False) is True for module in ddp.module.modules())
+    return not (has_hooks or has_sparse or ddp._comm_hooks or ddp.static_graph)
 
 
-def _reduced(ddp: Any) -> list[torch.Tensor]:
-    found = {
+def _reduced_parameters(ddp: Any) -> list[torch.Tensor]:
+    """Returns the parameters whose gradients DDP averages, in DDP's own order. A tied one comes once."""
+    by_id = {
         id(parameter): parameter
         for name, parameter in ddp.module.named_parameters()
         if parameter.requires_grad and name not in ddp.parameters_to_ignore
     }
-    return list(found.values())
+    return list(by_id.values())

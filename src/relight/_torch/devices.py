@@ -1,4 +1,4 @@
-"""Moving bytes between host memory and wherever a tensor lives."""
+"""Moves bytes between host memory and wherever a tensor lives."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,31 +17,41 @@ from relight._torch import xla
 logger = logging.getLogger("relight")
 
 _WITH_STREAMS = ("cuda", "xpu")
-_LARGE = 1 << 17  # bytes; torch copies anything smaller on one thread
-_MOVE = 32 << 20
+_LARGE_TENSOR = 1 << 17  # torch copies anything with fewer bytes than this on one thread.
+_LONGEST_MOVE = 32 << 20  # A tensor with more bytes than this is shared out among threads.
+_MOST_THREADS = 8
+_PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 def is_raw(tensor: torch.Tensor) -> bool:
-    """Whether its values are simply the `nbytes` bytes at `data_ptr()`."""
+    """Whether the tensor's values are simply the `nbytes` bytes of host memory at `data_ptr()`."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def address(tensor: torch.Tensor) -> int:
-    """Where its first element is, or 0 on a device whose tensors have no address."""
+    """Returns where the tensor's first element is, or 0 on a device whose tensors have no address."""
     return 0 if tensor.is_xla else tensor.data_ptr()  # type: ignore[attr-defined]
 
 
 def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """For tensors with one `address` and dtype: whether they are the same values in the same order."""
-    first, second = ((t.shape, t.stride(), t.device, t.is_conj(), t.is_neg()) for t in (a, b))
-    return first == second
+    """Whether two tensors that have the same `address` and dtype show the same values in the same order."""
+    return (
+        a.shape == b.shape
+        and a.stride() == b.stride()
+        and a.device == b.device
+        and a.is_conj() == b.is_conj()
+        and a.is_neg() == b.is_neg()
+    )
 
 
 def is_available(device_type: str) -> bool:
+    """Whether this process can put a tensor on a kind of device, such as "cuda"."""
+    if device_type == "cpu":
+        return True
     if device_type == "xla":
         return xla.in_use()
-    accelerator = None if device_type == "cpu" else torch.accelerator.current_accelerator(check_available=True)
-    return device_type == (accelerator.type if accelerator else "cpu")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type == device_type
 
 
 def mark_changed(tensors: Sequence[torch.Tensor]) -> None:
@@ -51,18 +61,19 @@ def mark_changed(tensors: Sequence[torch.Tensor]) -> None:
 
 @contextlib.contextmanager
 def inference_mode(enabled: bool) -> Iterator[None]:
-    """Unlike torch's, leaving the mode doesn't turn gradients on."""
-    gradients = torch.is_grad_enabled() and not enabled
-    with torch.inference_mode(enabled), torch.set_grad_enabled(gradients):
+    """Works like `torch.inference_mode`, except that `enabled=False` doesn't turn gradients on."""
+    wants_gradients = torch.is_grad_enabled() and not enabled
+    with torch.inference_mode(enabled), torch.set_grad_enabled(wants_gradients):
         yield
 
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Counters that most in-place changes move."""
+    """Returns each tensor's version counter, which most in-place changes raise. An inference tensor has none."""
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:
+    """Waits until the devices have done all the work that was queued on them."""
     for device in devices:
         if device.type in _WITH_STREAMS:
             torch.get_device_module(device).synchronize(device)
@@ -71,27 +82,35 @@ def synchronize(devices: Iterable[torch.device]) -> None:
 
 
 def untouched(tensor: torch.Tensor) -> torch.Tensor:
-    """Readies a new, empty tensor for being filled: with small pages, faults cost more than the copy does."""
+    """Asks for huge pages for a new, empty tensor, and returns it. With small ones, faults cost more than a copy."""
     if tensor.nbytes >= HUGE_PAGE and tensor.is_cpu:
         prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
 def pin(memory: memoryview, devices: Iterable[torch.device]) -> Callable[[], None]:
-    """Page-locks host memory if a CUDA device will copy into it. Returns what undoes that."""
-    if any(device.type == "cuda" for device in devices):
-        runtime, start = torch.cuda.cudart(), address_of(memory)
-        portable = 1  # cudaHostRegisterPortable: for every device
-        if int(runtime.cudaHostRegister(start, len(memory), portable)) == 0:
-            return lambda: runtime.cudaHostUnregister(start)
-        logger.warning("Could not pin %d bytes, so snapshots will be slower.", len(memory))
-        with contextlib.suppress(RuntimeError):  # CUDA reports the failure once more, at the next launch
-            torch.zeros(1, device=next(device for device in devices if device.type == "cuda"))
+    """Page-locks host memory if a CUDA device will copy into it. Returns a function that unlocks it again."""
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    if gpu is None:
+        return lambda: None
+    runtime = torch.cuda.cudart()
+    start = address_of(memory)
+    error_code = int(runtime.cudaHostRegister(start, len(memory), _PINNED_FOR_EVERY_DEVICE))
+    if error_code == 0:
+        return lambda: runtime.cudaHostUnregister(start)
+    logger.warning("Could not pin %d bytes, so snapshots will be slower.", len(memory))
+    # CUDA reports the failure once more, at the next launch. This launch takes it, so that training's doesn't.
+    with contextlib.suppress(RuntimeError):
+        torch.zeros(1, device=gpu)
     return lambda: None
 
 
 class Transfer:
-    """Copies tensors to the host as they are at this point of the calling thread's streams. Any thread may `copy`."""
+    """Copies tensors from devices to the host, on streams of its own, so that training's streams needn't wait.
+
+    Make it on the training thread: its streams begin after the work that this thread has queued so far. Any thread
+    may then call `copy`. Nothing here keeps later work from changing a tensor before it is copied.
+    """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._streams: dict[torch.device, Any] = {}
@@ -101,36 +120,68 @@ class Transfer:
                 self._streams[device] = module.Stream(device)
                 self._streams[device].wait_stream(module.current_stream(device))
             elif device.type == "xla":
-                xla.run_pending(device)  # or each copy would run the pending graph again
+                xla.run_pending(device)  # Otherwise each copy would run the pending graph again.
 
     def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-        """Returns once the values have arrived."""
+        """Copies each source into its target on the host, and returns once all the values have arrived."""
         with torch.no_grad():
             for target, source in zip(targets, sources, strict=True):
-                if stream := self._streams.get(source.device):
+                stream = self._streams.get(source.device)
+                if stream:
                     with torch.get_device_module(source.device).stream(stream):
                         target.copy_(source, non_blocking=True)
+                elif source.device.type == "xla":
+                    target.copy_(source.cpu())
                 else:
-                    target.copy_(source.cpu() if source.device.type == "xla" else source)
+                    target.copy_(source)
         for stream in self._streams.values():
             stream.synchronize()
 
 
+class _Move(NamedTuple):
+    """The arguments of one `memmove`."""
+
+    target: int
+    source: int
+    size: int
+
+
 def copy_on_host(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """Into contiguous targets. Large tensors go by `memmove` on threads of our own, because torchrun leaves OpenMP
-    only one, and its spinning threads crawl on a busy host."""
-    small_targets, small_sources, moves = list(targets), list(sources), []
-    for n in reversed([n for n, target in enumerate(targets) if target.nbytes >= _LARGE and is_raw(sources[n])]):
-        to, start, size = small_targets.pop(n).data_ptr(), small_sources.pop(n).data_ptr(), targets[n].nbytes
-        moves += [(to + at, start + at, min(_MOVE, size - at)) for at in range(0, size, _MOVE)]
-    moves.sort(key=lambda move: -move[2])  # so that the threads end together
+    """Copies each source into its target. All are on the host, and the targets must be contiguous.
+
+    Large tensors go by `memmove` on threads of our own. torch would use OpenMP, to which torchrun leaves only one
+    thread, and whose spinning threads crawl on a busy host. The other tensors go to torch in a single call.
+    """
+    # There may be thousands of small tensors, so the lists are copied whole and the few large ones are taken out.
+    small_targets = list(targets)
+    small_sources = list(sources)
+    large = [index for index, target in enumerate(targets) if target.nbytes >= _LARGE_TENSOR and is_raw(sources[index])]
+    moves: list[_Move] = []
+    for index in reversed(large):
+        moves += _plan_moves(small_targets.pop(index), small_sources.pop(index))
+    moves.sort(key=lambda move: move.size, reverse=True)  # With the longest first, the threads end together.
     run_each(lambda move, _: ctypes.memmove(*move), moves, _copying_threads())
     if small_targets:
         with torch.no_grad():
             torch._foreach_copy_(small_targets, small_sources)
 
 
+def _plan_moves(target: torch.Tensor, source: torch.Tensor) -> list[_Move]:
+    size = target.nbytes
+    return [
+        _Move(target.data_ptr() + offset, source.data_ptr() + offset, min(_LONGEST_MOVE, size - offset))
+        for offset in range(0, size, _LONGEST_MOVE)
+    ]
+
+
 @functools.cache
 def _copying_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    """Returns how many threads may copy: one for each core of this rank's share of the host, within a limit."""
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(_MOST_THREADS, _usable_cores() // ranks_on_host))
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

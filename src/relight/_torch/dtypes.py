@@ -2,6 +2,7 @@
 
 import torch
 
+# Our name for a dtype is the one that torch prints, such as "bfloat16".
 BY_NAME = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 

@@ -1,4 +1,8 @@
-"""The global generators as plain data: `random`, NumPy, torch, and each accelerator that is in use."""
+"""Captures and sets the global generators: those of `random`, NumPy, torch, and each accelerator that is in use.
+
+Their *states* are a dict of plain data, by the names in `_GENERATORS`. That dict is stored in checkpoints, so its keys
+must not change. The `_pack` functions turn a library's own form of a state into ours, and `_unpack` turns it back.
+"""
 
 import random
 import struct
@@ -15,7 +19,7 @@ from relight._torch.xla import generator_at
 
 
 def capture() -> dict[str, Any]:
-    """The state of every generator in use. It draws nothing and wakes no device."""
+    """Returns the state of every generator in use. It draws nothing and wakes no device."""
     return {name: generator.get() for name, generator in _GENERATORS.items() if generator.in_use()}
 
 
@@ -28,10 +32,12 @@ def restore(states: Mapping[str, Any]) -> list[str]:
             continue
         try:
             notes += _GENERATORS[name].set(state) or []
-        except Exception as error:  # Each library has its own kinds, and the other generators can still be set.
+        except Exception as error:  # Each library has its own errors, and the other generators can still be set.
             notes.append(f"The {name} generator was not restored: {str(error) or repr(error)}")
-    absent = [name for name, generator in _GENERATORS.items() if name not in states and generator.in_use()]
-    return notes + [f"The {name} generator is in use, but no state was stored for it." for name in absent]
+    for name, generator in _GENERATORS.items():
+        if name not in states and generator.in_use():
+            notes.append(f"The {name} generator is in use, but no state was stored for it.")
+    return notes
 
 
 def seed(value: int) -> None:
@@ -44,9 +50,13 @@ def seed(value: int) -> None:
 
 
 def derive(states: Mapping[str, Any], rank: int) -> None:
-    """Starts a stream that `states` determines and that no other rank has, for a resume on another world size."""
-    digest = xxhash.xxh32_intdigest(repr([states.get(name) for name in ("python", "numpy", "torch")]).encode())
-    # Added, not hashed in: torch keeps only 32 bits of a seed, and no two ranks may collide in them.
+    """Seeds every generator from `states` and `rank`, for a resume on another world size.
+
+    The same checkpoint always gives a rank the same stream, and no other rank has that stream.
+    """
+    host_states = [states.get(name) for name in ("python", "numpy", "torch")]
+    digest = xxhash.xxh32_intdigest(repr(host_states).encode())
+    # The rank is added, not hashed in: torch keeps only 32 bits of a seed, and no two ranks may collide in them.
     seed(digest + rank)
 
 
@@ -60,7 +70,11 @@ def from_library_states(
     mps: torch.Tensor | None = None,
     xla: int | None = None,
 ) -> dict[str, Any]:
-    """What `capture` would have given, from what `random.getstate()`, `torch.cuda.get_rng_state_all()`, etc. gave."""
+    """Returns what `capture` would have, given the states in the libraries' own forms, as other tools store them.
+
+    Each argument is what that library's getter returns, such as `random.getstate()` or
+    `torch.cuda.get_rng_state_all()`. For `xla` it is the seed.
+    """
     given: dict[str, tuple[Any, Callable[[Any], Any]]] = {
         "python": (python, _pack_python),
         "numpy": (numpy, _pack_numpy),
@@ -74,7 +88,7 @@ def from_library_states(
 
 
 def to_library_states(states: Mapping[str, Any]) -> dict[str, Any]:
-    """The reverse of `from_library_states`."""
+    """Returns captured states in the libraries' own forms, by the names of the arguments of `from_library_states`."""
     unpackers: dict[str, Callable[[Any], Any]] = {
         "python": _unpack_python,
         "numpy": _unpack_numpy,
@@ -95,13 +109,19 @@ def _to_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
 
 
+def _set_torch(state: bytes) -> None:
+    torch.set_rng_state(_to_tensor(state))
+
+
 def _pack_python(state: Sequence[Any]) -> dict[str, Any]:
     version, words, gauss = state
     return {"version": version, "words": struct.pack(f"<{len(words)}I", *words), "gauss": gauss}
 
 
 def _unpack_python(state: Mapping[str, Any]) -> tuple[Any, ...]:
-    return state["version"], struct.unpack(f"<{len(state['words']) // 4}I", state["words"]), state["gauss"]
+    word_count = len(state["words"]) // 4
+    words = struct.unpack(f"<{word_count}I", state["words"])
+    return state["version"], words, state["gauss"]
 
 
 def _set_python(state: Mapping[str, Any]) -> None:
@@ -109,7 +129,7 @@ def _set_python(state: Mapping[str, Any]) -> None:
 
 
 def _pack_numpy(state: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(state, Mapping):
+    if not isinstance(state, Mapping):  # It is the older tuple, which `np.random.get_state()` gives by default.
         name, key, position, has_gauss, gauss = state
         state = {"bit_generator": name, "state": {"key": key, "pos": position}, "has_gauss": has_gauss, "gauss": gauss}
     packed: dict[str, Any] = _without_arrays(state)
@@ -117,12 +137,17 @@ def _pack_numpy(state: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_arrays(value: Any) -> Any:
-    """The Mersenne Twister's words become bytes. Other bit generators have short arrays, and take lists back."""
+    """Replaces the arrays in a NumPy generator's state with plain data.
+
+    The Mersenne Twister's 624 words become bytes. Other bit generators have short arrays, and accept them as lists.
+    """
     if isinstance(value, Mapping):
         return {key: _without_arrays(item) for key, item in value.items()}
-    if isinstance(value, np.ndarray):
-        return value.astype("<u4", copy=False).tobytes() if value.dtype == np.uint32 else value.tolist()
-    return value
+    if not isinstance(value, np.ndarray):
+        return value
+    if value.dtype == np.uint32:
+        return value.astype("<u4", copy=False).tobytes()
+    return value.tolist()
 
 
 def _unpack_numpy(state: Mapping[str, Any]) -> Any:
@@ -139,6 +164,7 @@ def _set_numpy(state: Mapping[str, Any]) -> None:
 
 
 def _pack_devices(states: Sequence[torch.Tensor] | torch.Tensor) -> dict[str, Any]:
+    """Packs the state of one GPU, or a list with that of each. The result says which device was current, if known."""
     if isinstance(states, torch.Tensor):
         return {"current": 0, "devices": {0: _to_bytes(states)}}
     # A list has every visible device, and doesn't say which one the process used.
@@ -146,31 +172,48 @@ def _pack_devices(states: Sequence[torch.Tensor] | torch.Tensor) -> dict[str, An
 
 
 def _unpack_devices(state: Mapping[str, Any]) -> list[torch.Tensor]:
-    """A list has no gaps, so a device that wasn't in use gets the state of one that was."""
+    """Returns the GPUs' states as a list. That can have no gaps, so an unused device gets the state of a used one."""
     devices = state["devices"]
     spare = next(iter(devices.values()), b"")
-    return [_to_tensor(devices.get(index, spare)) for index in range(max(devices, default=-1) + 1)]
+    count = max(devices, default=-1) + 1
+    return [_to_tensor(devices.get(index, spare)) for index in range(count)]
 
 
 def pair_devices(stored: Sequence[int], was_current: int | None, live: Sequence[int], current: int) -> dict[int, int]:
-    """The device that takes each stored device's generator, since a restarted rank may be given other indexes."""
+    """Chooses the device that takes each stored device's generator, since a restarted rank may get other indexes.
+
+    Args:
+        stored: The indexes of the devices whose generators were stored.
+        was_current: The device that was current then, or None if that isn't known.
+        live: The indexes of the devices that this process uses.
+        current: The device that is current now.
+
+    Returns:
+        The live index for each stored one.
+    """
     if was_current is None:
         return {index: index for index in stored}
     if len(stored) == len(live):
-        before = sorted(stored, key=lambda index: (index != was_current, index))
-        after = sorted(live, key=lambda index: (index != current, index))
-        return dict(zip(before, after, strict=True))
+        return dict(zip(_current_first(stored, was_current), _current_first(live, current), strict=True))
+    # The devices can't be paired off, so only the two current ones trade places.
     swap = {was_current: current, current: was_current}
     return {index: swap.get(index, index) for index in stored}
 
 
+def _current_first(indexes: Sequence[int], current: int) -> list[int]:
+    return sorted(indexes, key=lambda index: (index != current, index))
+
+
 def _devices_in_use(kind: str) -> list[int]:
+    """Returns the indexes of the "cuda" or "xpu" devices that this process has used, without waking any."""
     module = getattr(torch, kind)
     if not module.is_initialized():
         return []
     # A rank often sees every device of its host, and uses one.
-    used = torch._C._cuda_hasPrimaryContext if kind == "cuda" else module.memory_reserved  # type: ignore[attr-defined]
-    return [index for index in range(module.device_count()) if used(index)]
+    indexes = range(module.device_count())
+    if kind == "cuda":
+        return [index for index in indexes if torch._C._cuda_hasPrimaryContext(index)]  # type: ignore[attr-defined]
+    return [index for index in indexes if module.memory_reserved(index)]
 
 
 def _get_devices(kind: str) -> dict[str, Any]:
@@ -180,10 +223,11 @@ def _get_devices(kind: str) -> dict[str, Any]:
 
 
 def _set_devices(kind: str, state: Mapping[str, Any]) -> list[str]:
+    """Sets the generators of the "cuda" or "xpu" devices, and returns a note for each that it can't."""
     module = getattr(torch, kind)
     if not module.is_available():
         raise RuntimeError(f"this process has no {kind} device.")
-    # Until then torch only queues the call: an error would come later, and an earlier `manual_seed` would win.
+    # Before `init`, torch only queues a new state: an error would come later, and an earlier `manual_seed` would win.
     module.init()
     live = _devices_in_use(kind)
     pairs = pair_devices(list(state["devices"]), state["current"], live, module.current_device())
@@ -193,8 +237,10 @@ def _set_devices(kind: str, state: Mapping[str, Any]) -> list[str]:
             module.set_rng_state(_to_tensor(state["devices"][stored]), index)
         else:
             notes.append(f"The {kind}:{stored} generator was not restored: this process has no such device.")
-    absent = [index for index in live if index not in pairs.values()]
-    return notes + [f"The {kind}:{index} generator is in use, but no state was stored for it." for index in absent]
+    for index in live:
+        if index not in pairs.values():
+            notes.append(f"The {kind}:{index} generator is in use, but no state was stored for it.")
+    return notes
 
 
 def _mps_in_use() -> bool:
@@ -208,23 +254,33 @@ def _set_mps(state: bytes) -> None:
 
 
 class _Generator(NamedTuple):
+    """How to reach one library's global generator.
+
+    Attributes:
+        get: Returns its state as plain data.
+        set: Takes such a state. It raises if it can't, and may return notes if it succeeds only in part.
+        in_use: Tells whether the process uses this generator, without waking its device.
+    """
+
     get: Callable[[], Any]
     set: Callable[[Any], list[str] | None]
     in_use: Callable[[], bool] = lambda: True
 
 
-def _indexed(kind: str) -> _Generator:
+def _one_for_each_device(kind: str) -> _Generator:
     return _Generator(
-        lambda: _get_devices(kind), lambda state: _set_devices(kind, state), lambda: bool(_devices_in_use(kind))
+        get=lambda: _get_devices(kind),
+        set=lambda state: _set_devices(kind, state),
+        in_use=lambda: bool(_devices_in_use(kind)),
     )
 
 
 _GENERATORS = {
-    "python": _Generator(lambda: _pack_python(random.getstate()), _set_python),
-    "numpy": _Generator(lambda: _pack_numpy(np.random.get_state(legacy=False)), _set_numpy),
-    "torch": _Generator(lambda: _to_bytes(torch.get_rng_state()), lambda state: torch.set_rng_state(_to_tensor(state))),
-    "cuda": _indexed("cuda"),
-    "xpu": _indexed("xpu"),
-    "mps": _Generator(lambda: _to_bytes(torch.mps.get_rng_state()), _set_mps, _mps_in_use),
-    "xla": _Generator(xla.get_generator, xla.set_generator, xla.in_use),
+    "python": _Generator(get=lambda: _pack_python(random.getstate()), set=_set_python),
+    "numpy": _Generator(get=lambda: _pack_numpy(np.random.get_state(legacy=False)), set=_set_numpy),
+    "torch": _Generator(get=lambda: _to_bytes(torch.get_rng_state()), set=_set_torch),
+    "cuda": _one_for_each_device("cuda"),
+    "xpu": _one_for_each_device("xpu"),
+    "mps": _Generator(get=lambda: _to_bytes(torch.mps.get_rng_state()), set=_set_mps, in_use=_mps_in_use),
+    "xla": _Generator(get=xla.get_generator, set=xla.set_generator, in_use=xla.in_use),
 }

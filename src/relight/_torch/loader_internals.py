@@ -1,4 +1,4 @@
-"""What relight's loaders need from torch's that isn't public."""
+"""The private parts of torch's `DataLoader` that relight's loaders need."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,11 +9,12 @@ from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 def show_dataset_to_worker(dataset: Any) -> None:
     """Makes `get_worker_info().dataset` the user's dataset, where torch would show our wrapper of it."""
+    # The worker's info refuses ordinary assignment.
     object.__setattr__(torch.utils.data.get_worker_info(), "dataset", dataset)
 
 
 def is_datapipe(dataset: Any) -> bool:
-    """Torch's loader shards and seeds a datapipe in ways of its own."""
+    """Whether the dataset is a datapipe, which torch's loader shards and seeds in ways of its own."""
     return isinstance(dataset, (IterDataPipe, MapDataPipe))
 
 
@@ -26,7 +27,11 @@ def makes_batches_as_torch_does(loader: Any) -> bool:
 
 
 class _Delegate(Iterator[Any]):
-    """Stands where torch keeps the iterator of persistent workers, which it resets for each pass."""
+    """Takes the place of a loader's own iterator, and yields the batches of another source.
+
+    A loader with persistent workers keeps one iterator, and calls its `_reset` at the start of each pass. That lets us
+    change what the loader yields without changing its class.
+    """
 
     def __init__(self, source: Iterable[Any]) -> None:
         self._source = source
@@ -40,7 +45,7 @@ class _Delegate(Iterator[Any]):
 
 
 def delegate_passes(loader: DataLoader[Any], source: Iterable[Any]) -> Callable[[], None]:
-    """Makes a loader with persistent workers yield the batches of `source`, until the result is called."""
+    """Makes a loader with persistent workers yield the batches of `source`. Returns a function that undoes this."""
     delegate: Any = _Delegate(source)
     loader._iterator = delegate
 

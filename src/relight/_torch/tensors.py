@@ -1,4 +1,8 @@
-"""Tensors that aren't one dense array: taking them apart, putting them together, and changing one in place."""
+"""Takes apart and rebuilds the tensors that aren't one dense array, and changes a live tensor in place.
+
+Sparse, quantized, nested and subclassed tensors are stored as a `Node` whose state holds dense ones. The kinds and
+keys of those nodes are part of the format: see docs/format.md.
+"""
 
 import warnings
 from typing import Any
@@ -14,82 +18,111 @@ _LAYOUTS = {
     str(layout).removeprefix("torch."): layout
     for layout in (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 }
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) is torch.Tensor or (isinstance(tensor, torch.nn.Parameter) and not has_inner(tensor))
-    return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    """Whether it is an ordinary strided tensor or parameter, which can be stored without taking it apart."""
+    is_plain = type(tensor) is torch.Tensor or (isinstance(tensor, torch.nn.Parameter) and not has_inner(tensor))
+    return is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def has_inner(tensor: torch.Tensor) -> bool:
+    """Whether it is a subclass that wraps other tensors, and can name them through `__tensor_flatten__`."""
     return hasattr(tensor, "__tensor_flatten__")
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:
-    """Whether it is an `expand` of something smaller, and so can't be written."""
+    """Whether the tensor is an `expand` of something smaller, and so can't be written."""
     strides = tensor.stride()
-    return 0 in strides and any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True))
+    if 0 not in strides:
+        return False
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, strides, strict=True))
 
 
 def extent(tensor: torch.Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
+    """Returns the number of bytes from the tensor's first element to the end of its last, with any gaps."""
     if tensor.is_contiguous():
         return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+    last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last_element + 1) * tensor.itemsize
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """A view that `copy_` takes, which it doesn't for every dtype."""
+    """Returns a view that `copy_` accepts. It refuses some rare dtypes, so those are viewed as integers."""
     if tensor.dtype in dtypes.TO_SAFETENSORS or tensor.is_complex():
         return tensor
-    return tensor.view(_INTEGERS[tensor.itemsize])
+    return tensor.view(_INTEGER_BY_SIZE[tensor.itemsize])
 
 
-def take_apart(tensor: Any, path: str) -> Node:
-    """A tensor that isn't dense, as dense ones."""
+def take_apart(tensor: torch.Tensor, path: str) -> Node:
+    """Describes a tensor that isn't dense as a node of dense ones, or refuses it. `path` is for errors."""
     if tensor.is_nested:
-        if tensor.layout is torch.jagged and tensor._ragged_idx != 1:
-            refuse(path, "a transposed jagged tensor", "Make it contiguous first.")
-        parts = [part.detach() for part in tensor.unbind()]
-        return Node("nested", str(tensor.layout).removeprefix("torch."), parts, {"dtype": tensor.dtype})
+        return _take_apart_nested(tensor, path)
     if has_inner(tensor):
-        names, context = tensor.__tensor_flatten__()
-        state = {"tensors": {name: getattr(tensor, name).detach() for name in names}, "context": context}
-        info = {"module": type(tensor).__module__, "shape": tuple(tensor.shape), "strides": tensor.stride()}
-        return Node("subclass", type(tensor).__qualname__, state, info)
+        return _take_apart_subclass(tensor)
     if type(tensor) is not torch.Tensor:
         refuse(path, f"{describe(tensor)}, a tensor subclass without __tensor_flatten__")
     if tensor.is_quantized:
-        if tensor.dtype in (torch.quint4x2, torch.quint2x4):
-            refuse(path, f"a tensor of packed {tensor.dtype}", "Store it as quint8 instead.")
-        by_channel = tensor.qscheme() != torch.per_tensor_affine
-        state = {
-            "values": tensor.int_repr(),
-            "scales": tensor.q_per_channel_scales() if by_channel else tensor.q_scale(),
-            "zero_points": tensor.q_per_channel_zero_points() if by_channel else tensor.q_zero_point(),
-        }
-        axis = tensor.q_per_channel_axis() if by_channel else None
-        return Node("quantized", dtypes.NAMES[tensor.dtype], state, {"axis": axis})
+        return _take_apart_quantized(tensor, path)
     if tensor.is_mkldnn:
         return Node("mkldnn", "mkldnn", tensor.to_dense())
-    info = {"shape": tuple(tensor.shape)}
+    return _take_apart_sparse(tensor)
+
+
+def _layout_name(tensor: torch.Tensor) -> str:
+    return str(tensor.layout).removeprefix("torch.")
+
+
+def _take_apart_nested(tensor: Any, path: str) -> Node:
+    if tensor.layout is torch.jagged and tensor._ragged_idx != 1:
+        refuse(path, "a transposed jagged tensor", "Make it contiguous first.")
+    parts = [part.detach() for part in tensor.unbind()]
+    return Node("nested", _layout_name(tensor), parts, {"dtype": tensor.dtype})
+
+
+def _take_apart_subclass(tensor: Any) -> Node:
+    names, context = tensor.__tensor_flatten__()
+    state = {"tensors": {name: getattr(tensor, name).detach() for name in names}, "context": context}
+    info = {"module": type(tensor).__module__, "shape": tuple(tensor.shape), "strides": tensor.stride()}
+    return Node("subclass", type(tensor).__qualname__, state, info)
+
+
+def _take_apart_quantized(tensor: torch.Tensor, path: str) -> Node:
+    if tensor.dtype in (torch.quint4x2, torch.quint2x4):
+        refuse(path, f"a tensor of packed {tensor.dtype}", "Store it as quint8 instead.")
+    state: dict[str, Any] = {"values": tensor.int_repr()}
+    if tensor.qscheme() == torch.per_tensor_affine:
+        state["scales"] = tensor.q_scale()
+        state["zero_points"] = tensor.q_zero_point()
+        axis = None
+    else:
+        state["scales"] = tensor.q_per_channel_scales()
+        state["zero_points"] = tensor.q_per_channel_zero_points()
+        axis = tensor.q_per_channel_axis()
+    return Node("quantized", dtypes.NAMES[tensor.dtype], state, {"axis": axis})
+
+
+def _take_apart_sparse(tensor: torch.Tensor) -> Node:
+    info: dict[str, Any] = {"shape": tuple(tensor.shape)}
     if tensor.layout is torch.sparse_coo:
+        # The public `indices` and `values` refuse a tensor that isn't coalesced.
         state = {"indices": tensor._indices(), "values": tensor._values()}
         info["coalesced"] = tensor.is_coalesced()
     elif tensor.layout in _ROW_MAJOR:
         state = {"compressed": tensor.crow_indices(), "plain": tensor.col_indices(), "values": tensor.values()}
     else:
         state = {"compressed": tensor.ccol_indices(), "plain": tensor.row_indices(), "values": tensor.values()}
-    return Node("sparse", str(tensor.layout).removeprefix("torch."), state, info)
+    return Node("sparse", _layout_name(tensor), state, info)
 
 
 def build_sparse(node: Node) -> torch.Tensor:
-    # Indices come from a file, and torch doesn't check them again when it uses them.
-    state, shape, layout = node.state, node.info["shape"], _LAYOUTS[node.name]
+    """Rebuilds a sparse tensor, and checks its indices: they come from a file, and torch would use them blindly."""
+    state = node.state
+    shape = node.info["shape"]
+    layout = _LAYOUTS[node.name]
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # that these layouts are in beta
+        warnings.simplefilter("ignore", UserWarning)  # torch warns that these layouts are in beta.
         if layout is torch.sparse_coo:
             coalesced = bool(node.info.get("coalesced"))
             return torch.sparse_coo_tensor(
@@ -101,7 +134,9 @@ def build_sparse(node: Node) -> torch.Tensor:
 
 
 def build_quantized(node: Node) -> torch.Tensor:
-    values, scales, zero_points = (node.state[key] for key in ("values", "scales", "zero_points"))
+    values = node.state["values"]
+    scales = node.state["scales"]
+    zero_points = node.state["zero_points"]
     if node.info["axis"] is None:
         return torch._make_per_tensor_quantized_tensor(values, scales, zero_points)
     return torch._make_per_channel_quantized_tensor(values, scales, zero_points, node.info["axis"])
@@ -113,6 +148,7 @@ def build_nested(node: Node) -> torch.Tensor:
 
 
 def build_subclass(node: Node, cls: Any) -> torch.Tensor:
+    """Rebuilds a tensor as an instance of `cls`, which the caller must take from live or registered code."""
     tensor: torch.Tensor = cls.__tensor_unflatten__(
         node.state["tensors"], node.state["context"], torch.Size(node.info["shape"]), node.info["strides"]
     )
@@ -120,19 +156,17 @@ def build_subclass(node: Node, cls: Any) -> torch.Tensor:
 
 
 def become(live: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """Gives `live` the contents of `new`, whatever its device, shape or layout. Optimizers and ties hold `live`."""
+    """Gives `live` the contents of `new`, whatever its device, shape or layout, and returns `live`.
+
+    It has to stay the same Python object, because optimizers and tied modules refer to it.
+    """
     if torch.nn.parameter.is_lazy(live):
         live.materialize(new.shape)
         live.data = new
         return live
+    # Users hang attributes on parameters. Those of a wrapping subclass are its old contents, and must go.
     attributes = {} if has_inner(live) else dict(vars(live))
-    new = new.detach()
-    if isinstance(live, torch.nn.Parameter):
-        new = torch.nn.Parameter(new, live.requires_grad)
-        if not has_inner(live):
-            new.__class__ = type(live)
-    else:
-        new.requires_grad_(live.requires_grad)
+    new = _dressed_like(live, new)
     if live.is_meta and type(new) is type(live) and not has_inner(live):
         # `swap_tensors` refuses a tensor that anything else refers to, as RNNs and `weight_norm` do to their weights.
         torch._C._swap_tensor_impl(live, new)
@@ -140,3 +174,14 @@ def become(live: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     vars(new).update(attributes)
     torch.utils.swap_tensors(live, new)
     return live
+
+
+def _dressed_like(live: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """Returns a view of `new` that is a parameter if `live` is one, and requires a gradient if `live` does."""
+    new = new.detach()
+    if not isinstance(live, torch.nn.Parameter):
+        return new.requires_grad_(live.requires_grad)
+    parameter = torch.nn.Parameter(new, live.requires_grad)
+    if not has_inner(live):
+        parameter.__class__ = type(live)
+    return parameter

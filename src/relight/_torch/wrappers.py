@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
-# Known by name, since importing them all takes seconds.
+# Each wrapper, with the name under which it keeps the module inside it. The classes are known by name, because
+# importing them all takes seconds.
 _INNER = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -23,33 +24,51 @@ WRAPPER_PARTS = frozenset(_INNER.values()) - {"module"}
 
 
 def _for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Caches a function of a class. A model has thousands of modules, but few classes."""
     return functools.lru_cache(maxsize=4096)(function)
 
 
 @_for_each_class
 def torch_bases(cls: type) -> frozenset[str]:
-    """The names of the classes of torch's own that `cls` derives from."""
+    """Returns the names of torch's own classes among `cls` and its bases, for a check that needs no import."""
     return frozenset(base.__name__ for base in cls.__mro__ if base.__module__.partition(".")[0] == "torch")
 
 
 @_for_each_class
 def _inner_name(cls: type) -> str | None:
-    return next((inner for name, inner in _INNER.items() if name in torch_bases(cls)), None)
+    """Returns the name under which a wrapper of this class keeps its module, or None if it isn't a wrapper."""
+    for class_name, inner in _INNER.items():
+        if class_name in torch_bases(cls):
+            return inner
+    return None
 
 
 def unwrap(module: Any) -> Any:
-    """The module inside any outer wrappers."""
+    """Returns the module inside any outer wrappers. Wrappers around its children stay."""
     while inner := _inner_name(type(module)):
         module = module._modules[inner]
     return module
 
 
 class Anatomy:
-    """A module's submodules under the names that they would have with no wrapper anywhere."""
+    """A model's submodules, under the names that they would have with no wrapper anywhere.
+
+    Checkpoints use these names, so that a model can be restored under other wrappers than it was saved with. An anatomy
+    lists the modules as they were when it was made, and making one changes nothing.
+
+    Training waits while a save walks the model. So the loops here read the modules' private tables directly, which is
+    much quicker than `named_modules` and its like.
+
+    Attributes:
+        root: The model, with its wrappers.
+        modules: Each module that isn't a wrapper, parents first, with the prefix of its keys, such as "blocks.0.". A
+            module that the model has under several names comes once under each.
+        wrappers: Every wrapper in the model, parents first.
+    """
 
     def __init__(self, root: nn.Module) -> None:
         self.root = root
-        self.modules: list[tuple[str, nn.Module]] = []  # with the prefix of their keys, such as "blocks.0."
+        self.modules: list[tuple[str, nn.Module]] = []
         self.wrappers: list[nn.Module] = []
         stack: list[tuple[str, Any]] = [("", root)]
         while stack:
@@ -58,47 +77,57 @@ class Anatomy:
                 self.wrappers.append(module)
                 module = module._modules[inner]
             self.modules.append((prefix, module))
-            if below := module._modules:
+            below = module._modules
+            if below:
                 stack += [(f"{prefix}{name}.", child) for name, child in reversed(below.items()) if child is not None]
 
     def clean(self, key: str) -> str:
-        """A key of the state dict or of its `_metadata`, less the wrappers' parts."""
+        """Removes the wrappers' parts from a key of the model's state dict, or of that dict's `_metadata`."""
         if not self.wrappers:
             return key
         module: Any = self.root
         kept = []
         for part in key.split("."):
-            # Some wrappers take their own part out of keys, and some leave it in.
-            while (inner := _inner_name(type(module))) and inner != part:
+            # Some wrappers leave their part in keys. Others take it out, and those are stepped through here.
+            inner = _inner_name(type(module))
+            while inner and inner != part:
                 module = module._modules[inner]
-            if not inner:
+                inner = _inner_name(type(module))
+            is_wrappers_part = inner is not None
+            if not is_wrappers_part:
                 kept.append(part)
-            module = module._modules.get(part) if module is not None else None
+            if module is not None:
+                module = module._modules.get(part)
         return ".".join(kept)
 
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """A tied parameter comes once under each name."""
+        """Yields each parameter with its name. A tied parameter comes once under each of its names."""
         for prefix, module in self.modules:
             for name, parameter in module._parameters.items():
                 if parameter is not None:
                     yield prefix + name, parameter
 
     def buffers(self, persistent: bool) -> Iterator[tuple[str, Tensor]]:
+        """Yields, with their names, either the buffers that a state dict has or those that it leaves out."""
         for prefix, module in self.modules:
             for name, buffer in module._buffers.items():
-                if buffer is not None and (name not in module._non_persistent_buffers_set) == persistent:
+                is_persistent = name not in module._non_persistent_buffers_set
+                if buffer is not None and is_persistent == persistent:
                     yield prefix + name, buffer
 
     def wrapped_in(self, class_name: str) -> list[Any]:
+        """Returns the wrappers that are instances of the torch class with this name."""
         return [wrapper for wrapper in self.wrappers if class_name in torch_bases(type(wrapper))]
 
     def state_dict(self) -> dict[str, Any]:
-        """What the module's method gives. Where no code of its own takes part, this is several times quicker."""
+        """Returns what `root.state_dict()` does. If no module has code of its own for that, it is far quicker."""
+        if self.wrappers:
+            return self.root.state_dict()
         state: Any = collections.OrderedDict()
         versions = state._metadata = {}
         for prefix, module in self.modules:
-            hooked = module._state_dict_hooks or module._state_dict_pre_hooks or "state_dict" in module.__dict__
-            if self.wrappers or hooked or _saves_itself(type(module)):
+            is_hooked = module._state_dict_hooks or module._state_dict_pre_hooks or "state_dict" in module.__dict__
+            if is_hooked or _saves_itself(type(module)):
                 return self.root.state_dict()
             versions[prefix[:-1]] = {"version": module._version}
             for name, parameter in module._parameters.items():
@@ -115,36 +144,50 @@ class Anatomy:
             module._load_state_dict_pre_hooks
             or module._load_state_dict_post_hooks
             or module._state_dict_hooks
-            or _overridden(type(module))
+            or _saves_or_loads_itself(type(module))
             for _, module in self.modules
         )
 
     def rewriting(self) -> tuple[str, ...]:
-        """The prefixes under which code that isn't torch's sees a state dict before it is copied in."""
-        found = []
+        """Returns the prefixes of the modules in which code that isn't torch's sees a state dict before it is loaded.
+
+        Such code may rewrite the values under that prefix.
+        """
+        prefixes = []
         for prefix, module in self.modules:
             hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
-            code = [*hooks, type(module)._load_from_state_dict, type(module).load_state_dict]
-            if not all(_is_torchs(function) for function in code):
-                found.append(prefix)
-        return tuple(found)
+            functions = [*hooks, type(module)._load_from_state_dict, type(module).load_state_dict]
+            if not all(_belongs_to_torch(function) for function in functions):
+                prefixes.append(prefix)
+        return tuple(prefixes)
 
     def versions(self, stored: Any, prefix: str, live: Any) -> Any:
-        """Stored `_metadata`, less a prefix, under the keys that the live state dict has."""
+        """Returns the stored versions of the submodules, as `_metadata` for the live model's `load_state_dict`.
+
+        Args:
+            stored: The stored state dict. If it has no `_metadata`, the result is None.
+            prefix: What the stored keys have before the model's own names.
+            live: The live model's state dict. The result has the keys of its `_metadata`, with any wrappers' parts.
+        """
         metadata = getattr(stored, "_metadata", None)
         if not isinstance(metadata, dict):
             return None
-        keys = {key: (prefix + self.clean(key)).rstrip(".") for key in getattr(live, "_metadata", {})}
-        return {key: dict(metadata[name]) for key, name in keys.items() if isinstance(metadata.get(name), dict)}
+        versions = {}
+        for live_key in getattr(live, "_metadata", {}):
+            stored_key = (prefix + self.clean(live_key)).rstrip(".")
+            entry = metadata.get(stored_key)
+            if isinstance(entry, dict):
+                versions[live_key] = dict(entry)
+        return versions
 
     def repad(self) -> None:
-        """FSDP2 keeps its own padded view of each parameter, which it renews here."""
+        """Has FSDP2 renew its own padded view of each parameter. Call it after parameters have got new memory."""
         if any("FSDPModule" in torch_bases(type(module)) for _, module in self.modules):
-            self.root._apply(lambda tensor: tensor)
+            self.root._apply(lambda tensor: tensor)  # FSDP2 overrides `_apply`, and renews the views there.
 
 
 def load_leniently(module: nn.Module, state: dict[str, Any]) -> Any:
-    """An override of `load_state_dict`, such as an EMA's, may take nothing but the state."""
+    """Calls `load_state_dict`, with `strict=False` if it takes that. An override, such as an EMA's, may not."""
     try:
         inspect.signature(module.load_state_dict).bind(state, strict=False)
     except TypeError:
@@ -152,17 +195,20 @@ def load_leniently(module: nn.Module, state: dict[str, Any]) -> Any:
     return module.load_state_dict(state, strict=False)
 
 
-def _is_torchs(function: Any) -> bool:
-    return str(getattr(getattr(function, "func", function), "__module__", "")).startswith("torch.")
+def _belongs_to_torch(function: Any) -> bool:
+    function = getattr(function, "func", function)  # It may be a `functools.partial`.
+    return str(getattr(function, "__module__", "")).startswith("torch.")
 
 
 @_for_each_class
 def _saves_itself(cls: type) -> bool:
-    methods = ("state_dict", "_save_to_state_dict", "get_extra_state")
-    return any(getattr(cls, method) is not getattr(nn.Module, method) for method in methods)
+    return _overrides_any(cls, ("state_dict", "_save_to_state_dict", "get_extra_state"))
 
 
 @_for_each_class
-def _overridden(cls: type) -> bool:
-    methods = ("load_state_dict", "_load_from_state_dict", "set_extra_state")
-    return _saves_itself(cls) or any(getattr(cls, method) is not getattr(nn.Module, method) for method in methods)
+def _saves_or_loads_itself(cls: type) -> bool:
+    return _saves_itself(cls) or _overrides_any(cls, ("load_state_dict", "_load_from_state_dict", "set_extra_state"))
+
+
+def _overrides_any(cls: type, methods: tuple[str, ...]) -> bool:
+    return any(getattr(cls, method) is not getattr(nn.Module, method) for method in methods)

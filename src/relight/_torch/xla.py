@@ -1,4 +1,10 @@
-"""XLA devices (TPUs). `torch_xla` is used only once the program has imported it, since importing it patches torch."""
+"""Everything that touches XLA devices (TPUs).
+
+Importing `torch_xla` patches torch, so we use it only once the program has imported it.
+
+XLA's tensors are lazy: operations are recorded, and run as one graph at the next `sync()`. That call also begins a new
+*step* with a new seed, so a save that called it would change the random numbers that follow.
+"""
 
 import collections
 import sys
@@ -8,7 +14,7 @@ from typing import Any
 
 import torch
 
-_MOST_RANDOM_OPS = 100_000
+_MOST_RANDOM_OPS = 100_000  # `set_generator` gives up after replaying this many random operations of one step.
 
 
 def is_imported() -> bool:
@@ -27,16 +33,21 @@ def in_use() -> bool:
 
 
 def get_generator() -> dict[str, int]:
-    """The step's seed, from which the next step's is derived, and the running seed, which each random op advances."""
+    """Returns the generator's state, which is two seeds.
+
+    "seed" is that of the step, from which the next step's is derived. "running" begins as the same number, and each
+    random operation within the step advances it.
+    """
     library = _library()
     running = _running_seed()
-    seed = library._XLAC._get_base_seed_as_tensor(str(library.device())).item() % 2**64
-    state = {"seed": seed, "running": running}
+    signed_seed = library._XLAC._get_base_seed_as_tensor(str(library.device())).item()
+    state = {"seed": signed_seed % 2**64, "running": running}
     set_generator(state)  # Asking for the step's seed has rewound the running one.
     return state
 
 
 def set_generator(state: Mapping[str, int]) -> None:
+    """Sets both seeds of a state from `get_generator`. Raises `RuntimeError` if the running one can't be reached."""
     library = _library()
     library.manual_seed(state["seed"])
     # There is no setter for the running seed. Random ops move it as they are traced, and these are never run.
@@ -49,7 +60,7 @@ def set_generator(state: Mapping[str, int]) -> None:
 
 
 def generator_at(seed: int) -> dict[str, int]:
-    """The state at the start of a step that has this seed."""
+    """Returns the generator's state at the start of a step that has this seed."""
     return {"seed": int(seed), "running": int(seed)}
 
 
@@ -63,32 +74,41 @@ def run_pending(device: torch.device) -> None:
 
 
 class HostCopies:
-    """The last few tensors asked for, whole on the host. Slicing one on the device compiles a program each time."""
+    """Keeps whole copies on the host of the last few XLA tensors that were asked for. Any thread may call `of`.
+
+    A writer takes a tensor piece by piece, and slicing it on the device would compile a program for each piece.
+    """
 
     def __init__(self) -> None:
         self._recent: collections.deque[tuple[torch.Tensor, torch.Tensor]] = collections.deque(maxlen=3)
         self._lock = threading.Lock()
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the copy of `tensor`, and makes it if it isn't among the recent ones."""
         with self._lock:
             for original, copy in self._recent:
                 if original is tensor:
                     return copy
-            self._recent.append((tensor, tensor.cpu()))
-            return self._recent[-1][1]
+            copy = tensor.cpu()
+            self._recent.append((tensor, copy))
+            return copy
 
 
 def replicas() -> int:
-    return int(_library().runtime.world_size()) if in_use() else 1
+    """Returns the number of XLA's processes, or 1 if its runtime isn't up."""
+    if not in_use():
+        return 1
+    return int(_library().runtime.world_size())
 
 
 def ordinal(local: bool) -> int:
+    """Returns this replica's rank, within its host or among all."""
     runtime = _library().runtime
     return int(runtime.local_ordinal() if local else runtime.global_ordinal())
 
 
 def all_gather(row: torch.Tensor) -> torch.Tensor:
-    """Every replica's row, end to end, on the host."""
+    """Returns every replica's row, end to end, on the host. It leaves the generator as it was."""
     library = _library()
     generator = get_generator()
     # Replicas must all run the same graph, so nothing that is pending may become part of this one.
