@@ -1,4 +1,20 @@
-"""What a training script needs from its ranks. Each function also works in a single process."""
+"""The few things that a training script needs from its ranks.
+
+Each function works in a single process, in a process group on any back end, and among XLA replicas.
+
+`gather`, `synchronize_rng` and `wait_for_everyone` are collective: every rank must call them, in the same order. They
+run on the default process group, under its timeout. If that group has NCCL only, call `torch.cuda.set_device` first,
+or pass `device_id=` to `init_process_group`.
+
+A *tree* is any nest of lists, tuples, named tuples, mappings and dataclasses. It comes back with those types.
+
+Example:
+    from relight.distributed import gather, is_main_process
+
+    scores = gather(model(torch.randn(8, 4)))
+    if is_main_process():
+        print(scores.mean())
+"""
 
 import ast
 import collections
@@ -31,60 +47,148 @@ _Tree = TypeVar("_Tree")
 
 
 def set_seed(seed: int, *, per_rank: bool = False) -> None:
-    """Seeds `random`, NumPy, torch and every accelerator. `per_rank=True` adds this process's rank to `seed`."""
-    if not 0 <= operator.index(seed) < 2**63:
+    """Seeds the global generators of `random`, NumPy, torch and every accelerator.
+
+    It is not collective. If `torch_xla` has been imported, this starts its runtime, so call it inside the function
+    that you give to `torch_xla.launch`.
+
+    Args:
+        seed: An integer from 0 to 2**63 - 1.
+        per_rank: If True, this process's rank is added to `seed`, so that each rank draws other numbers.
+
+    Raises:
+        TypeError: `seed` is not an integer.
+        ValueError: `seed` is out of range.
+
+    Example:
+        from relight.distributed import set_seed
+
+        set_seed(0)  # Every rank draws the same initial weights.
+        layer = torch.nn.Linear(4, 8)
+        set_seed(0, per_rank=True)  # From here on, each rank draws its own dropout masks.
+    """
+    value = operator.index(seed)
+    if not 0 <= value < 2**63:
         raise ValueError(f"seed must be from 0 to 2**63 - 1, not {seed}.")
-    generators.seed(operator.index(seed) + (collectives.rank() if per_rank else 0))
+    if per_rank:
+        value += collectives.rank()
+    generators.seed(value)
 
 
 def synchronize_rng() -> None:
-    """Gives every rank the global generators of rank 0. All ranks must call it."""
-    wait_for_everyone()  # It may wake the group's device, whose generator then has to be among those captured.
+    """Gives every rank the global generators of rank 0. Every rank must call it.
+
+    It covers `random`, NumPy, torch and each accelerator that is in use. A rank that can't set one of them, or that
+    uses one which rank 0 doesn't, says so in a `relight.CheckpointWarning`.
+
+    Example:
+        from relight.distributed import synchronize_rng
+
+        synchronize_rng()
+        order = torch.randperm(len(dataset))  # This is the same on every rank.
+    """
+    # A first collective may wake the group's device, whose generator then has to be among those captured.
+    wait_for_everyone()
+    # A state may hold integers that are too large for MessagePack, so the states travel as a Python literal.
     message = repr(generators.capture()) if is_main_process() else ""
-    states = ast.literal_eval(collectives.exchange(message.encode())[0].decode())
-    if notes := generators.restore(states):
-        warnings.warn(f"Rank {collectives.rank()} differs from rank 0. {' '.join(notes)}", CheckpointWarning, 2)
+    from_rank_0 = collectives.exchange(message.encode())[0]
+    notes = generators.restore(ast.literal_eval(from_rank_0.decode()))
+    if notes:
+        warning = f"Rank {collectives.rank()} differs from rank 0. {' '.join(notes)}"
+        warnings.warn(warning, CheckpointWarning, stacklevel=2)
 
 
 def gather(tree: _Tree) -> _Tree:
     """Joins each tensor of `tree` with those of the other ranks along dimension 0, in the order of the ranks.
 
-    First dimensions may differ, and a 0-d tensor counts as one row. The results are new tensors without gradients, on
-    the devices of the originals. None, numbers and strings pass through if they are the same on every rank.
-    All ranks must call it, and all raise if their trees don't match.
+    Every rank must call it, and every rank gets the result. If the trees don't match, every rank raises.
+
+    A `relight.DataLoader` pads its last batch by default, so evaluate with `pad=False` to gather each sample once.
+
+    Args:
+        tree: A dense tensor, or a nest of lists, tuples, named tuples, mappings and dataclasses that holds some. A
+            tensor's first dimension may differ between ranks, and may be 0. A 0-d tensor counts as one row. None,
+            numbers, strings and bytes pass through, and must be the same on every rank: to gather a number, wrap it
+            in a tensor.
+
+    Returns:
+        A tree with the same containers. Its tensors are new, have no gradients, and are on the devices of the
+        originals.
+
+    Raises:
+        TypeError: A leaf is of another kind, such as a NumPy array, a sparse tensor or a `DTensor`.
+        ValueError: The ranks' trees differ in their keys, plain values, dtypes, or dimensions after the first.
+
+    Example:
+        from relight.distributed import gather
+
+        scores = model(torch.randn(8, 4))
+        results = gather({"scores": scores, "loss": scores.mean()})
+        print(results["loss"].mean())  # `results["loss"]` has one element for each rank.
     """
-    leaves: dict[str, Any] = {}
-    _map(leaves.__setitem__, tree)
-    message = msgspec.msgpack.encode({path: _describe(leaf) for path, leaf in leaves.items()})
-    described = [msgspec.msgpack.decode(part, type=dict[str, _Leaf]) for part in collectives.exchange(message)]
-    _check_alike(described)
-    # Rank 0's order is everyone's, so mappings may be ordered differently on each.
-    for path, first in described[0].items():
-        if first.rows is not None:
-            leaves[path] = _gather_tensor(leaves[path], [theirs[path] for theirs in described])
+    leaves = _leaves_by_path(tree)
+    descriptions = _exchange_descriptions(leaves)
+    _check_alike(descriptions)
+    # Every rank follows the order of rank 0, so that a mapping may be ordered differently on each.
+    for path, description in descriptions[0].items():
+        if description.is_tensor:
+            leaves[path] = _gather_tensor(leaves[path], [of_rank[path] for of_rank in descriptions])
     gathered: _Tree = _map(lambda path, _: leaves[path], tree)
     return gathered
 
 
 def send_to_device(tree: _Tree, device: torch.device | str | int, *, non_blocking: bool = False) -> _Tree:
-    """A copy of `tree` with its tensors, and whatever else has a `to` method, on `device`."""
+    """Moves the tensors of a batch, and whatever else in it has a `to` method, to a device.
+
+    Args:
+        tree: A tensor, or a nest of lists, tuples, named tuples, mappings and dataclasses.
+        device: Anything that `torch.device` accepts, such as "cuda:0".
+        non_blocking: Is passed on to `Tensor.to`. The `to` methods of other objects get only the device.
+
+    Returns:
+        A tree with new containers of the same types. A leaf without a `to` method is returned as it is, and so is a
+        tensor that is already on `device`.
+
+    Example:
+        from relight.distributed import send_to_device
+
+        batch = {"inputs": torch.randn(8, 4), "split": "validation"}
+        batch = send_to_device(batch, next(model.parameters()).device)
+    """
     device = torch.device(device)
 
-    def moves_itself(value: Any) -> bool:
-        # A packed sequence is a tuple that keeps one field on the host. A tokenizer's batch would move in place.
-        return callable(getattr(value, "to", None)) and not isinstance(value, Mapping | type)
-
-    def send(_: str, leaf: Any) -> Any:
+    def send(path: str, leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor):
             return leaf.to(device, non_blocking=non_blocking)
-        return leaf.to(device) if moves_itself(leaf) else leaf
+        if _moves_itself(leaf):
+            return leaf.to(device)
+        return leaf
 
-    sent: _Tree = _map(send, tree, is_leaf=moves_itself)
+    sent: _Tree = _map(send, tree, is_leaf=_moves_itself)
     return sent
 
 
 def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
-    """The module inside DDP, `DataParallel`, FSDP1, `torch.compile` and activation checkpointing, in any order."""
+    """Returns the module inside DDP, `DataParallel`, FSDP1, `torch.compile` and activation checkpointing.
+
+    The wrappers may be nested in any order. Wrappers around the module's children stay. You don't need this in order
+    to save or restore, since relight sees through wrappers by itself.
+
+    Args:
+        model: A module, which may or may not be wrapped.
+
+    Returns:
+        The innermost module, which is not a copy. That is `model` itself if it isn't wrapped.
+
+    Raises:
+        TypeError: `model` is not a `torch.nn.Module`.
+
+    Example:
+        from relight.distributed import unwrap_model
+
+        wrapped = torch.nn.DataParallel(model)
+        assert unwrap_model(wrapped) is model
+    """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     inner: torch.nn.Module = wrappers.unwrap(model)
@@ -92,19 +196,57 @@ def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def wait_for_everyone() -> None:
-    """Returns when every rank has called it."""
+    """Returns when every rank has called it. In a single process it returns at once.
+
+    Example:
+        from relight.distributed import is_main_process, wait_for_everyone
+
+        if is_main_process():
+            torch.save(torch.arange(10), "vocabulary.pt")
+        wait_for_everyone()
+        vocabulary = torch.load("vocabulary.pt")
+    """
     collectives.exchange(b"")
 
 
 def is_main_process(local: bool = False) -> bool:
-    """Whether this is rank 0, or with `local=True` the first rank on its host."""
-    return (collectives.local_rank() if local else collectives.rank()) == 0
+    """Tells whether this process is rank 0, for work that only one process should do.
+
+    It is not collective. Under torchrun it is right even before the process group is up.
+
+    Args:
+        local: If True, asks whether this is the first rank on its host. The local rank comes from torchrun, MPI,
+            Slurm or XLA. Without any of them, all ranks are taken to share one host.
+
+    Returns:
+        True on rank 0, or with `local=True` on one rank of each host. In a single process it is True.
+
+    Example:
+        from relight.distributed import is_main_process
+
+        if is_main_process():
+            print("Training begins.")
+    """
+    rank = collectives.local_rank() if local else collectives.rank()
+    return rank == 0
+
+
+def _moves_itself(value: Any) -> bool:
+    """Whether to call the value's own `to`, and not look inside it.
+
+    A `PackedSequence` needs this: it is a tuple, but one of its fields has to stay on the host. Mappings are left out
+    because the `to` of a tokenizer's batch would change the original.
+    """
+    return callable(getattr(value, "to", None)) and not isinstance(value, Mapping | type)
 
 
 def _map(
     function: Callable[[str, Any], Any], tree: Any, is_leaf: Callable[[Any], bool] = lambda _: False, path: str = "tree"
 ) -> Any:
-    """Rebuilds `tree` with its own container types, and `function(path, leaf)` for each leaf."""
+    """Rebuilds `tree` with its own container types, and `function(path, leaf)` in place of each leaf.
+
+    A path reads like the expression that reaches the leaf, as in `tree['scores'][0]`.
+    """
 
     def child(step: str, value: Any) -> Any:
         return _map(function, value, is_leaf, path + step)
@@ -115,16 +257,19 @@ def _map(
         return _mapping_like(tree, {key: child(f"[{key!r}]", value) for key, value in tree.items()})
     if isinstance(tree, list | tuple):
         items = [child(f"[{index}]", value) for index, value in enumerate(tree)]
-        return getattr(tree, "_make", type(tree))(items)
+        build = getattr(tree, "_make", type(tree))  # A named tuple takes a list only through `_make`.
+        return build(items)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         rebuilt = copy.copy(tree)
         for field in dataclasses.fields(tree):
-            object.__setattr__(rebuilt, field.name, child(f".{field.name}", getattr(tree, field.name)))
+            mapped = child(f".{field.name}", getattr(tree, field.name))
+            object.__setattr__(rebuilt, field.name, mapped)  # The dataclass may be frozen.
         return rebuilt
     return function(path, tree)
 
 
 def _mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """Returns `items` in a mapping of the original's type, or in a dict if that type can't be built from them."""
     if isinstance(original, dict | collections.UserDict):
         # A copy keeps what a constructor wouldn't be told, such as a defaultdict's factory.
         rebuilt = copy.copy(original)
@@ -137,33 +282,52 @@ def _mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping
         return items
 
 
-class _Leaf(msgspec.Struct, array_like=True):
+class _Description(msgspec.Struct, array_like=True):
     """What a rank tells the others about one leaf, before any tensor travels."""
 
-    text: str  # All that must be the same on every rank.
+    text: str  # This says all that must be the same on every rank, in words that suit an error message.
     rows: int | None = None
     device: str = "cpu"
-    refused: bool = False
+    refused: bool = False  # The leaf can't be gathered. The ranks raise only after the exchange, so that all do.
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.rows is not None
 
 
-def _describe(leaf: Any) -> _Leaf:
+def _leaves_by_path(tree: Any) -> dict[str, Any]:
+    leaves: dict[str, Any] = {}
+    _map(leaves.__setitem__, tree)
+    return leaves
+
+
+def _exchange_descriptions(leaves: Mapping[str, Any]) -> list[dict[str, _Description]]:
+    """Returns, for each rank, the descriptions of its leaves by path. It is collective."""
+    own = {path: _describe(leaf) for path, leaf in leaves.items()}
+    messages = collectives.exchange(msgspec.msgpack.encode(own))
+    return [msgspec.msgpack.decode(message, type=dict[str, _Description]) for message in messages]
+
+
+def _describe(leaf: Any) -> _Description:
     if leaf is None or isinstance(leaf, int | float | str | bytes):
-        return _Leaf(repr(leaf))
+        return _Description(repr(leaf))
     if not isinstance(leaf, torch.Tensor) or hasattr(leaf, "__tensor_flatten__"):
-        return _Leaf(f"of type {type(leaf).__name__}", refused=True)
+        return _Description(f"of type {type(leaf).__name__}", refused=True)
     if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized or leaf.is_meta:
-        return _Leaf("a sparse, nested, quantized or meta tensor", refused=True)
-    rows, *rest = leaf.shape or [1]
-    return _Leaf(f"{leaf.dtype} with rows of shape {rest}", rows, leaf.device.type)
+        return _Description("a sparse, nested, quantized or meta tensor", refused=True)
+    rows, *row_shape = leaf.shape or [1]
+    return _Description(f"{leaf.dtype} with rows of shape {row_shape}", rows, leaf.device.type)
 
 
-def _check_alike(described: Sequence[Mapping[str, _Leaf]]) -> None:
-    first = described[0]
-    for rank, theirs in enumerate(described):
+def _check_alike(descriptions: Sequence[Mapping[str, _Description]]) -> None:
+    """Raises unless every rank's leaves can be gathered, and match those of rank 0."""
+    first = descriptions[0]
+    for rank, theirs in enumerate(descriptions):
         for path in {**first, **theirs}:
+            expected = first[path].text if path in first else "absent"
+            found = theirs[path].text if path in theirs else "absent"
             if path in theirs and theirs[path].refused:
-                raise TypeError(f"gather takes plain dense tensors, but {path} on rank {rank} is {theirs[path].text}.")
-            expected, found = (leaves[path].text if path in leaves else "absent" for leaves in (first, theirs))
+                raise TypeError(f"gather takes plain dense tensors, but {path} on rank {rank} is {found}.")
             if expected != found:
                 raise ValueError(
                     f"Can't gather {path}: it is {expected} on rank 0, and {found} on rank {rank}. "
@@ -171,14 +335,17 @@ def _check_alike(described: Sequence[Mapping[str, _Leaf]]) -> None:
                 )
 
 
-def _gather_tensor(tensor: torch.Tensor, described: Sequence[_Leaf]) -> torch.Tensor:
-    """Bytes travel, not values, so that no back end has to know the dtype."""
-    rest = tensor.shape[1:]
-    rows = [leaf.rows or 0 for leaf in described]
+def _gather_tensor(tensor: torch.Tensor, descriptions: Sequence[_Description]) -> torch.Tensor:
+    """Joins one tensor across the ranks. It travels as bytes, so that no back end has to know its dtype."""
     # XLA can't view a tensor as bytes, and ranks with different kinds of device have only the host in common.
-    stays = tensor.device.type != "xla" and len({leaf.device for leaf in described}) == 1
-    values = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device if stays else "cpu")
-    values.view(tensor.shape).copy_(tensor.detach())
-    sizes = [count * math.prod(rest) * tensor.element_size() for count in rows]
-    joined = torch.cat(collectives.all_gather(values.view(torch.uint8), sizes))
-    return joined.view(tensor.dtype).view(sum(rows), *rest).to(tensor.device)
+    device_kinds = {description.device for description in descriptions}
+    stays_on_device = tensor.device.type != "xla" and len(device_kinds) == 1
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device=tensor.device if stays_on_device else "cpu")
+    flat.view(tensor.shape).copy_(tensor.detach())
+
+    row_shape = tensor.shape[1:]
+    row_bytes = math.prod(row_shape) * tensor.element_size()
+    row_counts = [description.rows or 0 for description in descriptions]
+    sizes = [count * row_bytes for count in row_counts]
+    joined = torch.cat(collectives.all_gather(flat.view(torch.uint8), sizes))
+    return joined.view(tensor.dtype).view(sum(row_counts), *row_shape).to(tensor.device)
