@@ -14,18 +14,21 @@ from relight._torch import ddp, devices, fsdp1, fsdp2, optimizers
 from relight._torch.sharding import local_part
 from relight._torch.wrappers import Anatomy
 
-Name = tuple[str, str]  # a module's path in the state, and a key in it; for a tensor in the state, its path and ""
+# The path of a module in the state, and a parameter's key in that module. A tensor that is itself in the state has its
+# own path and an empty key. It is a plain tuple because every save makes one for each parameter.
+Name = tuple[str, str]
 
 _SCALARS = (int, float, str, bool, type(None))
 
 
 class Trainable:
-    """A model less its frozen parameters, as `relight.trainable` gives it."""
+    """A model less its frozen parameters, as `relight.trainable` gives it. It copies nothing."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
 
     def frozen(self) -> set[str]:
+        """The keys of the parameters that are frozen at this moment."""
         return {key for key, parameter in Anatomy(self.module).parameters() if not parameter.requires_grad}
 
     def __repr__(self) -> str:
@@ -33,23 +36,39 @@ class Trainable:
 
 
 def contents(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """A live value and everything in its containers, with paths. It doesn't look inside components."""
+    """Yields a live value and everything in its containers, with their paths.
+
+    It leaves out scalars inside containers, and doesn't look inside an object that has a `state_dict`.
+    """
     yield path, value
+    if depth >= MAX_DEPTH or hasattr(value, "state_dict"):
+        return
     is_record = values.is_dataclass(value) or values.is_named_tuple(value)
-    if depth < MAX_DEPTH and not hasattr(value, "state_dict"):
-        for key, child in values.fields_of(value).items() if is_record else children(value):
-            if type(child) not in _SCALARS and child is not value:
-                yield from contents(child, f"{path}/{key}", depth + 1)
+    entries = values.fields_of(value).items() if is_record else children(value)
+    for key, child in entries:
+        if type(child) not in _SCALARS and child is not value:
+            yield from contents(child, f"{path}/{key}", depth + 1)
 
 
 class ComponentGraph:
+    """The modules, optimizers and trainable tensors in a state, and how they relate. It changes none of them.
+
+    One is made for each save or restore, on the thread that trains, and its answers hold for that moment only. Call
+    `reshard_modules` on it before asking about parameters.
+
+    Attributes:
+        modules: The anatomy of each module, by its path in the state.
+        optimizers: The optimizers, without the proxies that Accelerate and Lightning put around them.
+        buckets: For each module's path, the gradient buckets of its DDP wrappers, once they have been recorded.
+    """
+
     def __init__(self, state: Mapping[str, Any]) -> None:
         self.modules: dict[str, Anatomy] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
         self.buckets: dict[str, list[ddp.Buckets | None]] = {}
-        self._tensors: list[tuple[str, torch.Tensor]] = []
+        self._loose_parameters: list[tuple[str, torch.Tensor]] = []
         self._anatomies: dict[nn.Module, Anatomy] = {}
-        seen: set[int] = set()
+        seen_at_depth_limit: set[int] = set()
         for name, component in state.items():
             for path, value in contents(component, name):
                 if isinstance(value, nn.Module | Trainable):
@@ -57,29 +76,30 @@ class ComponentGraph:
                 elif isinstance(value, torch.optim.Optimizer):
                     self.optimizers.append(optimizers.unwrap(value))
                 elif isinstance(value, torch.Tensor) and value.requires_grad:
-                    self._tensors.append((path, value))
+                    self._loose_parameters.append((path, value))
                 elif path.count("/") >= MAX_DEPTH:
-                    if id(value) in seen:  # a cycle, which the encoder will name
+                    # A cycle that branches would take for ever to walk. The encoder will refuse it by name.
+                    if id(value) in seen_at_depth_limit:
                         break
-                    seen.add(id(value))
+                    seen_at_depth_limit.add(id(value))
 
     def anatomy(self, component: nn.Module | Trainable) -> Anatomy:
+        """The anatomy of any module, whether or not it is in `modules`. It is worked out once."""
         module = component.module if isinstance(component, Trainable) else component
         if module not in self._anatomies:
             self._anatomies[module] = Anatomy(module)
         return self._anatomies[module]
 
-    def settle_buckets(self, present: Collection[int]) -> None:
-        """Notes how DDP groups gradients. Every one of the `present` ranks has to call it."""
-        self.buckets = {
-            path: [ddp.settle(w, present) for w in ddp.regrouping(anatomy)] for path, anatomy in self.modules.items()
-        }
+    def record_buckets(self, buckets: dict[str, list[ddp.Buckets | None]]) -> None:
+        """Keeps what `settle_buckets` returned, so that it is stored with each module."""
+        self.buckets = buckets
 
     def parameters(self) -> Iterator[tuple[Name, torch.Tensor]]:
+        """Yields the modules' parameters and the loose tensors that require a gradient, once under each name."""
         for path, anatomy in self.modules.items():
             for key, parameter in anatomy.parameters():
                 yield (path, key), parameter
-        for path, tensor in self._tensors:
+        for path, tensor in self._loose_parameters:
             yield (path, ""), tensor
 
     @functools.cached_property
@@ -92,51 +112,68 @@ class ComponentGraph:
 
     @functools.cached_property
     def segments(self) -> dict[int, tuple[str, list[fsdp1.Segment]]]:
-        """The original parameters inside each of FSDP1's, by its `id`, with their module's path."""
-        return {
-            id(parameter): (path, parts)
-            for path, anatomy in self.modules.items()
-            if fsdp1.is_used(anatomy)
-            for parameter, parts in fsdp1.segments(anatomy).items()
-        }
+        """For each of FSDP1's parameters, by its `id`, the path of its module and the original parameters in it."""
+        segments = {}
+        for path, anatomy in self.modules.items():
+            if fsdp1.is_used(anatomy):
+                for parameter, originals in fsdp1.segments(anatomy).items():
+                    segments[id(parameter)] = (path, originals)
+        return segments
 
     @functools.cached_property
     def module_addresses(self) -> set[int]:
-        """Where the modules' parameters and buffers are."""
-        owned = (pair for a in self.modules.values() for pair in (*a.parameters(), *a.buffers(persistent=True)))
-        return {address_of(tensor) for _, tensor in owned if not nn.parameter.is_lazy(tensor)} - {0}
+        """The addresses of the modules' parameters and persistent buffers."""
+        addresses = set()
+        for anatomy in self.modules.values():
+            for _, tensor in (*anatomy.parameters(), *anatomy.buffers(persistent=True)):
+                if not nn.parameter.is_lazy(tensor):
+                    addresses.add(address_of(tensor))
+        return addresses - {0}
 
     def trained(self) -> dict[str, torch.Tensor]:
-        """Whatever may have a gradient, by path. One that is in no module goes by its place among the optimizers'."""
-        found = {id(p): (f"{path}/{key}", p) for (path, key), p in reversed(list(self.parameters()))}
-        every = (p for optimizer in self.optimizers for p in optimizers.parameters(optimizer))
-        for position, parameter in enumerate(every):
+        """Every tensor that may have a gradient, by path.
+
+        A tied parameter goes by its first name. One that only an optimizer holds goes by its position among the
+        parameters of all optimizers.
+        """
+        found = {}
+        for (path, key), parameter in reversed(list(self.parameters())):
+            found[id(parameter)] = (f"{path}/{key}", parameter)
+        for position, parameter in enumerate(self._optimized_parameters()):
             found.setdefault(id(parameter), (str(position), parameter))
         return {path: parameter for path, parameter in found.values() if parameter.requires_grad}
 
     def gradients(self) -> dict[str, torch.Tensor]:
+        """The pending gradients by path. It refuses those that FSDP has yet to reduce, which can't be restored."""
         for path, anatomy in self.modules.items():
             if fsdp1.has_unreduced_gradients(anatomy) or fsdp2.has_unreduced_gradients(anatomy):
                 advice = "Turn gradient synchronisation on for the last backward pass before a save."
                 refuse(path, "holding gradients that FSDP has not reduced", advice)
-        return {path: p.grad.detach() for path, p in self.trained().items() if p.grad is not None}
+        return {path: tensor.grad.detach() for path, tensor in self.trained().items() if tensor.grad is not None}
 
     def replicas(self) -> dict[int, int]:
-        """The family of each tensor that is known to be replicated, by address."""
-        found = (pair for anatomy in self.modules.values() for pair in ddp.replicas(anatomy))
-        return {address_of(parameter): family for parameter, family in found if address_of(parameter)}
+        """For the address of each parameter that DDP keeps equal, the family of ranks on which it is."""
+        families = {}
+        for anatomy in self.modules.values():
+            for parameter, family in ddp.replicas(anatomy):
+                address = address_of(parameter)
+                if address:
+                    families[address] = family
+        return families
 
     def frozen(self) -> set[int]:
         """The addresses of the parameters that training leaves alone."""
-        stepped = {id(p) for optimizer in self.optimizers for p in optimizers.parameters(optimizer)}
-        return {
-            address_of(parameter)
-            for _, parameter in self.parameters()
-            if not parameter.requires_grad or (stepped and id(parameter) not in stepped)
-        }
+        optimized = set(map(id, self._optimized_parameters()))
+        addresses = set()
+        for _, parameter in self.parameters():
+            # With no optimizer in the state, there is no telling which parameters one leaves out.
+            is_left_out = optimized and id(parameter) not in optimized
+            if is_left_out or not parameter.requires_grad:
+                addresses.add(address_of(parameter))
+        return addresses
 
     def stepped(self) -> list[torch.Tensor]:
-        """What only an optimizer's step should change: its parameters and its state."""
+        """The tensors that only an optimizer's step should change: its parameters and its state."""
         found: list[torch.Tensor] = []
         for optimizer in self.optimizers:
             found += optimizers.parameters(optimizer)
@@ -145,6 +182,9 @@ class ComponentGraph:
                     found += [value for value in state.values() if isinstance(value, torch.Tensor)]
         return found
 
+    def _optimized_parameters(self) -> list[torch.Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in optimizers.parameters(optimizer)]
+
 
 def reshard_modules(graph: ComponentGraph) -> None:
     """Has FSDP2 put back the sharded parameters that the optimizer knows. Call it before reading any parameter."""
@@ -152,8 +192,19 @@ def reshard_modules(graph: ComponentGraph) -> None:
         fsdp2.reshard(anatomy)
 
 
+def settle_buckets(graph: ComponentGraph, present: Collection[int]) -> dict[str, list[ddp.Buckets | None]]:
+    """Has DDP regroup its gradients now if its next forward pass would, and returns the buckets by module path.
+
+    Every one of the `present` ranks has to call it.
+    """
+    buckets = {}
+    for path, anatomy in graph.modules.items():
+        buckets[path] = [ddp.settle(wrapper, present) for wrapper in ddp.regrouping(anatomy)]
+    return buckets
+
+
 def address_of(tensor: torch.Tensor) -> int:
-    """Where this rank's part of a dense tensor is, or 0."""
+    """The address of this rank's part of a dense tensor, or 0 for a tensor that has none."""
     if type(tensor) not in (torch.Tensor, nn.Parameter):
         tensor = local_part(tensor)
         if type(tensor) is not torch.Tensor:

@@ -1,4 +1,7 @@
-"""The user's `state`: a mapping or a dataclass instance, from names to components."""
+"""Checks the user's `state` argument, and captures it together with the rest of a run's state.
+
+`state` is a mapping or a dataclass instance. Each of its entries is called a component.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
@@ -9,11 +12,13 @@ from relight._source.metadata import GENERATORS, GRADIENTS
 from relight._state import values
 from relight._state.adapter_interface import AdapterTable
 from relight._state.capture import Captured, EncodingCache, capture
-from relight._state.component_graph import ComponentGraph, reshard_modules
+from relight._state.component_graph import ComponentGraph, reshard_modules, settle_buckets
 from relight._torch import generators
 
 
 class _Fields(MutableMapping[str, Any]):
+    """A dataclass instance seen as a mapping. Setting an item sets the field."""
+
     def __init__(self, instance: Any) -> None:
         self._instance = instance
 
@@ -34,11 +39,13 @@ class _Fields(MutableMapping[str, Any]):
 
 
 def components_of(state: Any, changing: bool) -> MutableMapping[str, Any]:
+    """Checks `state` and returns it as a mapping. `changing` says that a restore will assign to its entries."""
     if values.is_dataclass(state):
         if changing and state.__dataclass_params__.frozen:
             raise TypeError("state is a frozen dataclass, so a restore couldn't update it")
         state = _Fields(state)
-    if not isinstance(state, MutableMapping if changing else Mapping):
+    required = MutableMapping if changing else Mapping
+    if not isinstance(state, required):
         raise TypeError(f'state must be a dict, as in {{"model": model}}, or a dataclass; not {type(state).__name__}')
     for name in state:
         if not isinstance(name, str):
@@ -56,10 +63,14 @@ def capture_run(
     gradients: bool = False,
     cache: EncodingCache | None = None,
 ) -> Captured:
-    """The components, and what belongs to the run but to none of them."""
+    """Captures the components for a save, with the global generators and, if asked for, the pending gradients.
+
+    It first brings FSDP2 and DDP to rest, so every rank of `world` has to call it. `only` names the components of a
+    partial checkpoint, which holds no gradients.
+    """
     graph = ComponentGraph(state)
     reshard_modules(graph)
-    graph.settle_buckets(world.members)
+    graph.record_buckets(settle_buckets(graph, world.members))
     chosen = {name: component for name, component in state.items() if only is None or name in only}
     chosen[GENERATORS] = generators.capture()
     if gradients and only is None:
@@ -68,7 +79,10 @@ def capture_run(
 
 
 def rehearse(state: Mapping[str, Any], adapters: AdapterTable) -> Captured:
-    """Raises now what a save would raise hours later."""
+    """Captures the components without saving them, to raise now what a save would raise hours later.
+
+    Like a save, it first has FSDP2 reshard its parameters.
+    """
     graph = ComponentGraph(state)
     reshard_modules(graph)
     return capture(state, adapters, graph, rehearsal=True)

@@ -12,34 +12,47 @@ from relight._state.component_graph import contents
 
 
 class LiveClasses:
+    """Owns an index of classes by name. It searches the live values only when a name is asked for that it lacks."""
+
     def __init__(self, live: Iterable[Any]) -> None:
         self._unsearched = list(live)
         self._found: dict[str, type] = {}
 
     def add(self, value: Any) -> None:
+        """Adds a live value to those that may be searched."""
         self._unsearched.append(value)
 
     def for_node(self, node: Node, live: Any) -> type | None:
-        """The live value's class; or a registered one; or one of that name from elsewhere in the live state."""
+        """The class with which to rebuild a node, or None if it needs none or none is known.
+
+        The class of `live` comes first, then a registered class, then one of the node's name from anywhere in the
+        live state.
+        """
         if node.kind not in values.OF_USER_CLASS or node.kind == "registered":
             return values.registered_class(node)
         if values.kind_of(live) == node.kind:
             return type(live)
-        cls = values.registered_class(node) or self._named(node.name)
-        return cls if cls and values.is_self_describing(cls) else None
+        cls = values.registered_class(node) or self._search(node.name)
+        if cls and values.is_self_describing(cls):
+            return cls
+        return None
 
-    def _named(self, name: str) -> type | None:
-        """A class of some live value, or one that their annotations mention."""
+    def _search(self, name: str) -> type | None:
+        """Looks for a class of this name among the classes of live values, and those that their annotations mention."""
         while name not in self._found and self._unsearched:
-            self._learn([type(value) for _, value in contents(self._unsearched.pop(), "")])
+            live = self._unsearched.pop()
+            self._index([type(value) for _, value in contents(live, "")])
         return self._found.get(name)
 
-    def _learn(self, hints: list[Any]) -> None:
+    def _index(self, classes: list[type]) -> None:
+        """Records each class, and every class that the fields of a dataclass or named tuple are annotated with."""
+        hints: list[Any] = list(classes)
         while hints:
             hint = hints.pop()
             hints += typing.get_args(hint)
-            if isinstance(hint, type) and hint.__qualname__ not in self._found:
-                self._found[hint.__qualname__] = hint
-                if dataclasses.is_dataclass(hint) or issubclass(hint, tuple):
-                    with contextlib.suppress(NameError, TypeError):  # an annotation that can't be resolved
-                        hints += typing.get_type_hints(hint).values()
+            if not isinstance(hint, type) or hint.__qualname__ in self._found:
+                continue
+            self._found[hint.__qualname__] = hint
+            if dataclasses.is_dataclass(hint) or issubclass(hint, tuple):
+                with contextlib.suppress(NameError, TypeError):  # An annotation may not be resolvable.
+                    hints += typing.get_type_hints(hint).values()

@@ -5,29 +5,41 @@ from typing import Literal
 
 import torch
 
-from relight._state.renames import Names, Rename
+from relight._state.renames import Rename, check_rename
 
 Device = torch.device | str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RestoreOptions:
+    """The options of `relight.restore` and `Checkpointer.resume`. Making one checks them.
+
+    Attributes:
+        strict: Whether any mismatch is an error. If not, what fits is loaded and the rest is reported.
+        rename: How paths in the live state map to paths in the checkpoint.
+        rng: Whether the global random generators are restored too.
+        device: Where meta tensors become real, and where tensors with no live counterpart go.
+        hyperparameters: Whose optimizer settings win, the checkpoint's or the live optimizer's.
+        resuming: Whether the state is the whole of a run's, and not a choice of components.
+    """
+
     strict: bool = True
     rename: Rename = None
     rng: bool = False
     device: Device | None = None
     hyperparameters: Literal["stored", "live"] = "stored"
-    resuming: bool = False  # the state is then the whole of a run's, not a choice of components
+    resuming: bool = False
 
     def __post_init__(self) -> None:
         if self.hyperparameters not in ("stored", "live"):
             raise ValueError(f'hyperparameters must be "stored" or "live", not {self.hyperparameters!r}')
-        Names(self.rename)
+        check_rename(self.rename)
         if self.device is not None:
             as_device(self.device)
 
 
 def as_device(device: Device) -> torch.device:
+    """Parses a device that the user gave, and raises `ValueError` if it is none."""
     try:
         return torch.device(device)
     except RuntimeError:

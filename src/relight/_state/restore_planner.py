@@ -1,377 +1,200 @@
-"""Walks the live state and a stored tree together. It changes nothing: it gives thunks, to be run after the reads."""
+"""Plans a restore: pairs each live component with its stored value, and hands the pair to whoever knows its kind.
 
-import argparse
-import collections
-import dataclasses
-import typing
-from collections.abc import Iterable, Mapping
+Planning changes nothing in the live state. It yields a list of reads, and thunks to be called after those.
+"""
+
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from relight._base.tree import Node, Opaque, PerRank, children, differences, empty_like, walk
-from relight._source.source import Source
+from relight._base.tree import PerRank, differences
 from relight._source.stored_tensors import StoredTensor
-from relight._state import values
-from relight._state.adapter_interface import Adapter, AdapterTable
-from relight._state.component_graph import ComponentGraph, address_of, contents
+from relight._state.adapter_interface import Adapter, AdapterTable, PlannedStateDict
+from relight._state.component_graph import ComponentGraph, Trainable
+from relight._state.findings import Findings
 from relight._state.live_classes import LiveClasses
-from relight._state.renames import Names
-from relight._state.report import Thunk, given, summary
 from relight._state.restore_options import Device, RestoreOptions
-from relight._state.tensor_targets import TensorTargets
-from relight._torch import tensors
-from relight._torch.sharding import Sharded, as_sharded
-
-ABSENT: Any = object()
-_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
-_SEQUENCES = (list, tuple, collections.deque, set, frozenset)
+from relight._state.stored_state import ABSENT, StoredState
+from relight._state.tensor_targets import TensorTargets, Tie
+from relight._state.thunks import Action, Thunk, do_nothing, given
+from relight._state.value_planner import Mode, ValuePlanner
+from relight._torch.ddp import Buckets
 
 
-class _Mode(NamedTuple):
-    # Plain data in `state` is changed where it is. A state dict is only a model for the one that is handed back.
-    is_live: bool
-    in_place: bool = True  # whether tensors that fit are read into
-    # A user's `load_state_dict` may clear its tensors before it copies, so it gets others while there is room.
-    apart: bool = False
-    device: Device | None = None
+class StoredBuckets(NamedTuple):
+    """The gradient buckets that a DDP wrapper had when it was saved."""
+
+    path: str
+    wrapper: torch.nn.Module
+    buckets: Buckets
 
 
-class RestorePlanner(TensorTargets):
+class RestorePlan(NamedTuple):
+    """What is left to do on this rank once the checkpoint has been compared with the live state."""
+
+    buckets: Sequence[StoredBuckets]
+    targets: TensorTargets  # Holds the reads.
+    may_overlap: bool  # Whether targets may share memory in ways that only the values can show to be harmless.
+    components: dict[str, Thunk]  # The new value of each component, in the order in which to ask for them.
+    set_gradients: Action
+
+
+class _PlannedObject(NamedTuple):
+    live: Any  # Holding it keeps another object from getting its `id`.
+    stored: Any
+    path: str
+
+
+class RestorePlanner:
+    """Plans one restore on one rank, and is the `Planner` that adapters see, where their methods are described.
+
+    It hands plain data to a `ValuePlanner` and the choice of memory to `TensorTargets`. It owns the record of which
+    stateful objects have been planned, and the DDP buckets to put back.
+    """
+
     def __init__(
         self,
-        source: Source,
         state: Mapping[str, Any],
-        adapters: AdapterTable,
         graph: ComponentGraph,
+        stored: StoredState,
+        adapters: AdapterTable,
         options: RestoreOptions,
-        rank: int | None,
+        findings: Findings,
     ) -> None:
-        super().__init__(source, options.device, options.strict)
-        self.options, self.rank = options, rank
-        self.names = Names(options.rename)
+        self.options = options
         self.graph = graph
-        self._adapters = adapters
-        self.buckets: list[tuple[str, Any, Any]] = []
-        self.generators: dict[str, Any] | None = None
-        self.first_ranks_buffers: list[str] = []
-        self.has_loose_tensors = False  # live ones that aren't a module's or an optimizer's
-        self._classes = LiveClasses(state.values())
-        self._visited: dict[int, Any] = {}
-        self._loaded: dict[int, tuple[Any, Any, str]] = {}  # each stateful object, what it takes, and from where
+        self.stored = stored
+        self.findings = findings
+        self._state = state
+        self._planned: dict[int, _PlannedObject] = {}
+        self._buckets: list[StoredBuckets] = []
+        self._targets = TensorTargets(stored.source, options, findings)
+        self._values = ValuePlanner(
+            stored=stored,
+            graph=graph,
+            adapters=adapters,
+            classes=LiveClasses(state.values()),
+            findings=findings,
+            targets=self._targets,
+            # A reference cycle would keep every tensor of the restore alive until the garbage collector runs.
+            stateful=weakref.proxy(self),
+        )
 
-    def find(self, path: str, default: Any = ABSENT) -> Any:
-        """The stored value at a path."""
-        names = [name for name in self.source.components if path == name or path.startswith(name + "/")]
-        if not names:
-            return default
-        name = max(names, key=len)
-        value, rest = self.source.tree(name, self.rank), path[len(name) + 1 :]
-        for part in rest.split("/") if rest else ():
-            below = value.state if isinstance(value, Node) else value
-            if isinstance(below, dict) and part in below:
-                value = below[part]
+    def plan(self) -> RestorePlan:
+        """Plans every component and the pending gradients. Call it once."""
+        components = {}
+        for name in sorted(self._state, key=lambda name: _turn(self._state[name])):
+            stored = self.stored.find_component(name)
+            if stored is not ABSENT:
+                components[name] = self._values.plan_component(self._state[name], stored, name)
+            elif self.options.resuming and self.stored.source.partial:
+                self.findings.unfilled(name, "is not in this partial checkpoint")
             else:
-                value = next((child for key, child in children(below) if str(key) == part), default)
-        return value
+                self.findings.absent(name)
+        set_gradients = self._plan_gradients()
+        return RestorePlan(self._buckets, self._targets, self._values.has_loose_tensors, components, set_gradients)
 
-    def component(self, live: Any, stored: Any, path: str) -> Thunk:
-        """Its new value, which is the live object itself wherever that can hold it."""
-        if isinstance(live, torch.Tensor):
-            self.has_loose_tensors = True
-            return self.tensor(live, stored, path)
-        if isinstance(stored, Node) and stored.kind in values.STATEFUL and (live is None or type(live) is dict):
-            stored = stored.state
-        if isinstance(live, dict) and isinstance(stored, dict) and not self._adapters.find(live):
-            return self._dict(live, stored, path, _Mode(True), keep=True)
-        return self._fit(live, stored, path, _Mode(True))
+    def plan_stateful(self, adapter: Adapter, live: Any, stored: Any, path: str) -> Thunk:
+        """Plans an object through its adapter. One that is in several places of the state is loaded once."""
+        if isinstance(stored, PerRank) and self.stored.is_per_rank(stored):
+            self.findings.per_rank(path)
+            return given(live)
+        if id(live) in self._planned:
+            self._expect_same_state(self._planned[id(live)], stored, path)
+            return given(live)
+        self._planned[id(live)] = _PlannedObject(live, stored, path)
+        load = adapter.plan_restore(live, stored, path, self)
 
-    def rebuild(self, stored: Any, path: str, like: Any = None, **how: Any) -> Thunk:
-        """A stored value in new containers. `like` gives classes, devices and sharding, and tensors to read into."""
-        if like is not None:
-            self._classes.add(like)
-        return self._fit(like, stored, path, _Mode(False, **how))
-
-    def tensor(self, live: Any, stored: Any, path: str, owner: Any = None, in_place: bool = True) -> Thunk:
-        """Fits a tensor that keeps its identity, shape and dtype."""
-        if isinstance(stored, Node) and stored.kind == "parameter":
-            stored = stored.state
-        if isinstance(stored, StoredTensor) and _takes_dense(live, path):
-            return self.dense(live, stored, path, owner, in_place)
-        if self.is_per_rank(stored, path):
-            return lambda: live
-        if isinstance(live, Sharded):
-            self.differs(path, stored, "a dense tensor")
-        elif self.check_composite(live, stored, path):
-            like = tensors.take_apart(live.detach(), path).state
-            state = self.rebuild(stored.state, path, like, in_place=stored.kind == "subclass")
-            cls = type(live) if stored.kind == "subclass" else None
-            return lambda: tensors.become(live if owner is None else owner, self._build(stored, state(), cls))
-        return lambda: live
-
-    def is_per_rank(self, stored: Any, path: str) -> bool:
-        """Whether some of `stored` differed between the ranks that saved it, which is then reported."""
-        if self.rank is not None or (self.source.world_size or 1) == 1:
-            return False
-        if not any(isinstance(value, PerRank) for _, value in walk(stored)):
-            return False
-        self.mismatch(
-            path, f"differs between the {self.source.world_size} ranks that saved it, and can't be split anew"
-        )
-        advice = (
-            f"Resume on {self.source.world_size} ranks, or leave that out and read it with relight.load(path, rank=)."
-        )
-        if advice not in self.advice:
-            self.advice.append(advice)
-        return True
-
-    def _fit(self, live: Any, stored: Any, path: str, mode: _Mode) -> Thunk:
-        if type(live) in _SCALARS:
-            if type(stored) in _SCALARS:
-                self.fitted += 1
-                return lambda: stored
-        elif values.kind_of(live) != "registered" and (adapter := self._adapters.find(live)):
-            return self._stateful(adapter, live, stored, path)
-        if isinstance(stored, PerRank):
-            self.is_per_rank(stored, path)
-            return lambda: live
-        if isinstance(live, torch.Tensor):
-            self.has_loose_tensors = True
-            if self._is_fixed(live, stored, mode):
-                return self.tensor(live, stored, path)
-        if isinstance(stored, StoredTensor):
-            self.fitted += 1
-            may_fill = mode.in_place and not (mode.apart and self.spares_copy(live)) and not self._is_borrowed(live)
-            target = live if may_fill and self.into(live, stored) else self.fresh(stored, live, mode.device)
-            return lambda: target
-        if isinstance(stored, Node):
-            return self._node(live, stored, path, mode)
-        if isinstance(stored, Opaque):
-            self.mismatch(path, f"stored {summary(stored)}, which is code and can't be rebuilt")
-            return lambda: live
-        if isinstance(stored, dict):
-            return self._dict(
-                live, stored, path, mode, keep=type(live) is type(stored) and self._may_change(live, mode)
-            )
-        if type(stored) in _SEQUENCES:
-            return self._sequence(live, stored, path, mode)
-        if isinstance(stored, argparse.Namespace):
-            keep = isinstance(live, argparse.Namespace) and self._may_change(live, mode)
-            fields = self._dict(getattr(live, "__dict__", None), vars(stored), path, mode, keep)
-            return lambda: _namespace(live if keep else argparse.Namespace(), fields())
-        self._drop(live, path)
-        self.fitted += 1
-        return lambda: stored.copy() if isinstance(stored, np.ndarray | bytearray) else stored
-
-    def _stateful(self, adapter: Adapter, live: Any, stored: Any, path: str) -> Thunk:
-        if isinstance(stored, PerRank) and self.is_per_rank(stored, path):
-            return lambda: live
-        if id(live) in self._loaded:
-            self._expect_same(*self._loaded[id(live)][1:], stored, path)
-            return lambda: live
-        self._loaded[id(live)] = (live, stored, path)
-        apply = adapter.fit(live, stored, path, self)
-
-        def run() -> Any:
-            apply()
+        def load_and_return() -> Any:
+            load()
             return live
 
-        return run
+        return load_and_return
 
-    def _expect_same(self, first: Any, first_path: str, stored: Any, path: str) -> None:
-        """An object that is in two places can take only one of their stored states."""
-        pairs = list(differences(first, stored))
-        if all(isinstance(value, StoredTensor) for pair in pairs for value in pair):
-            self.twins += [(path, *pair) for pair in pairs]
+    def plan_value(
+        self, stored: Any, path: str, like: Any = None, *, in_place: bool = True, device: Device | None = None
+    ) -> Thunk:
+        if like is None and isinstance(stored, StoredTensor):
+            # An optimizer asks this for the step counter of each of thousands of parameters, and it needs no walk.
+            self.findings.fits()
+            return given(self._targets.new_target(stored, device=device))
+        return self._values.plan_like(like, stored, path, Mode(is_live=False, in_place=in_place, device=device))
+
+    def plan_state_dict(self, stored: Any, path: str, like: Any) -> PlannedStateDict:
+        claimed_before = len(self._targets.claimed_tensors)
+        build = self._values.plan_like(like, stored, path, Mode(is_live=False, prefer_copies=True))
+        return PlannedStateDict(build, self._targets.claimed_tensors[claimed_before:])
+
+    def plan_tensor(
+        self, live: Any, stored: Any, path: str, *, owner: torch.Tensor | None = None, in_place: bool = True
+    ) -> Thunk:
+        return self._values.plan_tensor(live, stored, path, owner, in_place)
+
+    def plan_parameter_state(self, parameter: torch.Tensor, live: Any, stored: StoredTensor) -> Thunk:
+        # State that had its parameter's dtype follows a cast of the parameter, or the next step would fail.
+        return self._targets.plan_companion(parameter, live, stored, follow_cast=True)
+
+    def plan_buckets(self, path: str, wrapper: torch.nn.Module, buckets: Buckets) -> None:
+        self._buckets.append(StoredBuckets(path, wrapper, buckets))
+
+    def restored_form(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._targets.restored_form(tensor)
+
+    def replaces_tensors(self) -> bool:
+        return self._targets.has_replacements()
+
+    def _expect_same_state(self, first: _PlannedObject, stored: Any, path: str) -> None:
+        """Checks that an object which is in two places was stored alike in both, since it can take only one state."""
+        pairs = list(differences(first.stored, stored))
+        only_tensors_differ = all(isinstance(value, StoredTensor) for pair in pairs for value in pair)
+        if only_tensors_differ:  # They may yet have the same values, which is checked once planning is done.
+            for ours, theirs in pairs:
+                self._targets.add_tie(Tie(path, ours, theirs))
         else:
-            self.mismatch(path, f"the same object as {first_path} in the live state, but stored with another state")
+            problem = f"the same object as {first.path} in the live state, but stored with another state"
+            self.findings.mismatch(path, problem)
 
-    def _is_borrowed(self, live: Any) -> bool:
-        """Whether a module has yet to claim it, as in a dict that began as `model.state_dict()`."""
-        is_a_modules = type(live) is torch.Tensor and address_of(live) in self.graph.module_addresses
-        return is_a_modules and not self.is_claimed(live)
-
-    def _is_fixed(self, live: torch.Tensor, stored: Any, mode: _Mode) -> bool:
-        """Whether a tensor inside plain data must keep its identity, rather than being a placeholder."""
-        if not mode.is_live or isinstance(live, torch.nn.Parameter) or (live.requires_grad and live.is_leaf):
-            return mode.is_live
-        is_tensor = isinstance(stored, StoredTensor) or (isinstance(stored, Node) and stored.kind == "subclass")
-        return (
-            is_tensor and live.is_leaf and live.numel() > 0 and not (self.is_claimed(live) or self._is_borrowed(live))
-        )
-
-    def _may_change(self, container: Any, mode: _Mode) -> bool:
-        """A container that is in two places can take only one of their stored values."""
-        if not mode.is_live or id(container) in self._visited:
-            return False
-        self._visited[id(container)] = container
-        return True
-
-    def _drop(self, live: Any, path: str) -> None:
-        """The checkpoint decides what a container holds, but it can't take away a model or a parameter."""
-        if type(live) not in _SCALARS:
-            for where, value in contents(live, path):
-                if isinstance(value, torch.nn.Parameter) or self._adapters.find(value):
-                    self.absent(where)
-
-    def _dict(self, live: Any, stored: dict[Any, Any], path: str, mode: _Mode, keep: bool) -> Thunk:
-        old = live if isinstance(live, dict) else {}
-        if old is not live:
-            self._drop(live, path)
-        pairs = []
-        for key, value in (self._renamed(old, stored, path) if mode.is_live else stored).items():
-            name = key if type(key) in _SCALARS else self._key(key, old, path)
-            pairs.append((name, self._fit(old.get(name), value, f"{path}/{_short(name)}", mode)))
-        named, count = {name for name, _ in pairs}, len(self.problems)
-        stay = {}
-        for key in old.keys() - named:
-            self._drop(old[key], f"{path}/{_short(key)}")
-            if count < (count := len(self.problems)):
-                stay[key] = old[key]
-        self.fitted += not stored
-
-        def run() -> Any:
-            items = [(name, thunk()) for name, thunk in pairs]
-            result = live if keep else empty_like(stored)
-            if isinstance(result, collections.defaultdict) and result.default_factory is None:
-                result.default_factory = getattr(live, "default_factory", None)
-            result.clear()
-            for name, value in (*items, *stay.items()):
-                result[name] = value
-            return result
-
-        return run
-
-    def _renamed(self, live: dict[Any, Any], stored: dict[Any, Any], path: str) -> dict[Any, Any]:
-        moved = {key: place for key, place in self.names.moved(path, live).items() if self.find(place) is not ABSENT}
-        if not moved:
-            return stored
-        home = self.names.component(path)
-        rest = {key: value for key, value in stored.items() if f"{home}/{key}" not in moved.values()}
-        return rest | {key: self.find(place) for key, place in moved.items()}
-
-    def _key(self, stored: Any, live: Iterable[Any], path: str) -> Any:
-        if any(isinstance(value, StoredTensor | Opaque) for _, value in walk(stored)):
-            self.mismatch(path, f"has {summary(stored)} as a key")
-            return stored
-        self._classes.add(list(live))
-        key = self._fit(None, stored, path, _Mode(False))()
-        return tuple(key.values()) if isinstance(key, dict) else key  # a dataclass of unknown class, as noted
-
-    def _sequence(self, live: Any, stored: Any, path: str, mode: _Mode) -> Thunk:
-        if isinstance(stored, set | frozenset):
-            members = live if isinstance(live, set | frozenset) else ()
-            thunks, old = [given(self._key(member, members, path)) for member in stored], []
-        else:
-            old = list(live) if isinstance(live, list | tuple | collections.deque) else []
-            thunks = [self._fit(old[n] if n < len(old) else None, v, f"{path}/{n}", mode) for n, v in enumerate(stored)]
-        count = len(self.problems)
-        self._drop(dict(enumerate(old[len(stored) :], len(stored))) if old else live, path)
-        stay = old[len(stored) :] if len(self.problems) > count else []
-        self.fitted += not stored
-        alike = type(live) is type(stored) and getattr(live, "maxlen", None) == getattr(stored, "maxlen", None)
-        keep = alike and not isinstance(live, tuple | frozenset) and self._may_change(live, mode)
-
-        def run() -> Any:
-            items = [thunk() for thunk in thunks] + stay
-            if isinstance(stored, tuple | frozenset):
-                return type(stored)(items)
-            result = live if keep else empty_like(stored)
-            result.clear()
-            (result.update if isinstance(result, set) else result.extend)(items)
-            return result
-
-        return run
-
-    def _node(self, live: Any, node: Node, path: str, mode: _Mode) -> Thunk:
-        if node.kind in values.STATEFUL:
-            if live is None:
-                self.unused(path)
+    def _plan_gradients(self) -> Action:
+        """Plans the gradients of a checkpoint that was saved in the middle of gradient accumulation."""
+        # They belong to a step in progress, so only a restore that goes on with that step wants them.
+        continues_training = bool(self.graph.optimizers) or self.options.rng
+        if not continues_training:
+            return do_nothing
+        gradients = self.stored.source.gradients(self.stored.rank)
+        if gradients is None:
+            return do_nothing
+        if self.stored.is_per_rank(gradients):
+            self.findings.per_rank("the pending gradients")
+            return do_nothing
+        planned: list[tuple[torch.Tensor, Thunk]] = []
+        for path, parameter in self.graph.trained().items():
+            stored = gradients.get(self.stored.renames.stored_path(path))
+            restored = self.restored_form(parameter)
+            if not isinstance(stored, StoredTensor):  # It is sparse, or the parameter had no gradient.
+                planned.append((parameter, self.plan_value(stored, path, device=restored.device)))
+            elif stored.shape == tuple(restored.shape) and stored.dtype == restored.dtype:
+                gradient = self._targets.plan_companion(parameter, parameter.grad, stored, follow_cast=False)
+                planned.append((parameter, gradient))
             else:
-                self.differs(path, node, summary(live))
-            return lambda: live
-        cls, like = self._classes.for_node(node, live), None
-        if node.kind == "registered" and cls is None:
-            self.mismatch(path, f"stored {node.name}: call relight.register({node.name}, encode=, decode=) first")
-            return lambda: live
-        if node.kind in values.OF_USER_CLASS and cls is None:
-            self.inexact(f"{path} was a {node.name}, and comes back as plain data: call relight.register({node.name})")
-        if node.kind == "enum" and cls and type(node.state) in _SCALARS and not _is_member(cls, node.state):
-            self.mismatch(path, f"stored {node.state!r}, which is no longer a value of {cls.__qualname__}")
-            return lambda: live
-        if node.kind in ("dataclass", "namedtuple") and cls is not None:
-            return self._record(live if type(live) is cls else None, cls, node, path, mode)
-        if node.kind == "ndarray":
-            mode = mode._replace(device="cpu")
-            if isinstance(live, np.ndarray) and values.can_read_into(live, node):
-                like = typing.cast(Node, values.lower(live, path)).state
-        elif node.kind == "parameter":
-            like = live
-        elif isinstance(live, torch.Tensor):
-            mode = mode._replace(device=live.device if not live.is_meta else None)
-        self._drop(live if like is None else None, path)
-        state = self._fit(like, node.state, path, mode._replace(is_live=False))
+                self.findings.mismatch(f"{path}.grad", f"stored {stored}, which doesn't fit the parameter")
 
-        def run() -> Any:
-            filled = state()
-            return live if like is not None and filled is like else self._build(node, filled, cls)
+        def set_gradients() -> None:
+            for parameter, gradient in planned:
+                parameter.grad = gradient()
 
-        return run
-
-    def _record(self, live: Any, cls: Any, node: Node, path: str, mode: _Mode) -> Thunk:
-        old = {} if live is None else values.fields_of(live)
-        names = cls._fields if node.kind == "namedtuple" else [field.name for field in dataclasses.fields(cls)]
-        stored = node.state if isinstance(node.state, dict) else {}
-        for name in stored.keys() - names:
-            self.unused(f"{path}/{name}")
-        for name in (old.keys() if live is not None else set(names)) - stored.keys():
-            self.absent(f"{path}/{name}")
-        thunks = {
-            name: self._fit(old.get(name), stored[name], f"{path}/{name}", mode) for name in names if name in stored
-        }
-        is_mutable = node.kind == "dataclass" and not cls.__dataclass_params__.frozen
-        keep = live is not None and is_mutable and self._may_change(live, mode)
-
-        def run() -> Any:
-            fields = old | {name: thunk() for name, thunk in thunks.items()}
-            if not keep:  # an equal live one stays, with whatever its `__post_init__` has derived
-                return (
-                    live
-                    if old and not is_mutable and not any(differences(old, fields))
-                    else self._build(node, fields, cls)
-                )
-            for name, value in fields.items():
-                setattr(live, name, value)
-            return live
-
-        return run
-
-    def _build(self, node: Node, state: Any, cls: type | None) -> Any:
-        return values.build(Node(node.kind, node.name, state, node.info), cls, self.source.path)
+        return set_gradients
 
 
-def _takes_dense(live: Any, path: str) -> bool:
-    return (
-        isinstance(live, Sharded)
-        or tensors.is_dense(live)
-        or torch.nn.parameter.is_lazy(live)
-        or as_sharded(live, path) is not None
-    )
+def _turn(component: Any) -> int:
+    """Orders the components for planning and for loading.
 
-
-def _is_member(cls: type, value: Any) -> bool:
-    try:
-        cls(value)
-    except ValueError:
-        return False
-    return True
-
-
-def _namespace(namespace: argparse.Namespace, fields: dict[str, Any]) -> argparse.Namespace:
-    vars(namespace).update(fields)
-    return namespace
-
-
-def _short(key: Any) -> Any:
-    return hex(key) if isinstance(key, int) and key.bit_length() > 64 else key
+    Modules go first, so that they claim their own tensors. Optimizers go last, so that loading a scheduler can't
+    change a learning rate that has been restored.
+    """
+    if isinstance(component, torch.nn.Module | Trainable):
+        return 0
+    if isinstance(component, torch.optim.Optimizer):
+        return 2
+    return 1

@@ -1,26 +1,39 @@
 """A restore from start to end: check everything, agree with the other ranks, read, and only then apply."""
 
-import itertools
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import torch
 
 from relight._base.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
 from relight._base.memory import collector_paused
-from relight._base.tree import children
+from relight._base.text import shorten
 from relight._ranks.world import Meeting, World
 from relight._source.source import Source
-from relight._source.stored_tensors import StoredTensor
+from relight._state import restore_notes, tie_checks
 from relight._state.adapter_interface import AdapterTable
-from relight._state.component_graph import ComponentGraph, Trainable, reshard_modules
-from relight._state.report import Restored, Thunk
+from relight._state.component_graph import ComponentGraph, reshard_modules
+from relight._state.findings import Findings
+from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions
-from relight._state.restore_planner import ABSENT, RestorePlanner
+from relight._state.restore_planner import RestorePlan, RestorePlanner
+from relight._state.stored_state import StoredState
 from relight._torch import ddp, devices, generators
 
+T = TypeVar("T")
+
 PARTLY_LOADED = "The live state is partly loaded: restore again before using it."
+
+
+class _Prepared(NamedTuple):
+    """What one rank knows once it has opened the checkpoint and planned the restore."""
+
+    stored: StoredState
+    plan: RestorePlan
+    findings: Findings
+    generator_states: dict[str, Any] | None  # None if they weren't asked for, or the checkpoint has none.
+    left_over: list[str]  # The stored components that weren't asked for, where that is worth a note.
 
 
 @collector_paused()
@@ -31,231 +44,164 @@ def restore(
     options: RestoreOptions,
     meeting: Meeting,
 ) -> Restored:
-    """If any rank finds corruption, every rank raises `CorruptCheckpointError`, and `meeting` can go on."""
+    """Fills `state` from the checkpoint that `open_source` opens. Every rank of `meeting` has to call it.
+
+    No value changes on any rank until all have found that the checkpoint fits. An error after that point ends in
+    `PARTLY_LOADED`. If any rank finds corruption, every rank raises `CorruptCheckpointError`, and `meeting` can go on
+    to try another checkpoint.
+    """
     world = meeting.world
-    with devices.inference_mode(False):  # training couldn't update a tensor that was made in that mode
-        planner, thunks = _together(meeting, lambda: _plan(state, adapters, open_source(), options, world))
-    source = planner.source
-    _judge(planner, meeting)
-    _regroup(planner, world)
+    with devices.inference_mode(False):  # Training couldn't update a tensor that was made in inference mode.
+        prepared = _sharing_corruption(meeting, lambda: _prepare(state, adapters, open_source(), options, world))
+    source = prepared.stored.source
+    plan = prepared.plan
+    findings = prepared.findings
+
+    _agree_to_go_on(findings, prepared.left_over, options.strict, meeting)
+    _restore_buckets(plan, world, findings)
     try:
-        _together(meeting, lambda: _read(planner))
-        with devices.inference_mode(any(map(torch.Tensor.is_inference, planner.written))):
-            for name, thunk in thunks.items():
-                if (value := thunk()) is not state.get(name, ABSENT) and name in state:
-                    state[name] = value
+        _sharing_corruption(meeting, lambda: _read(source, plan))
+        _apply(plan, state)
     except CheckpointError as error:
         error.args = (f"{error} {PARTLY_LOADED}",)
         raise
-    except Exception as error:  # a component's own `load_state_dict` refused
+    except Exception as error:  # A component's own `load_state_dict` refused.
         raise StateMismatchError(
             f"Restoring {source.path} failed with {type(error).__name__}: {error}\n{PARTLY_LOADED}"
         ) from error
+
     if options.rng:
-        _restore_generators(planner, world)
+        _restore_generators(prepared, world)
     elif not source.can_resume_exactly:
-        planner.inexact(f"the global generators were not restored from this {source.format} checkpoint")
-    _agree_on_exactness(planner, meeting)
-    report = (planner.missing, planner.unexpected, planner.exact, planner.notes)
-    return Restored(source.step or 0, source.epoch or 0, source.path, *report)
+        findings.inexact(f"the global generators were not restored from this {source.format} checkpoint")
+    _agree_on_exactness(findings, meeting)
+    return findings.report()
 
 
-def _together(meeting: Meeting, work: Callable[[], Any]) -> Any:
-    def first_damage(problems: list[str | None]) -> str | None:
-        return next((f"{problem} (Found by rank {rank}.)" for rank, problem in enumerate(problems) if problem), None)
-
-    try:
-        result = work()
-    except CorruptCheckpointError as error:
-        meeting.decide(str(error), first_damage)
-        raise
-    if problem := meeting.decide(None, first_damage):
-        raise CorruptCheckpointError(problem)
-    return result
-
-
-def _plan(
+def _prepare(
     state: Mapping[str, Any], adapters: AdapterTable, source: Source, options: RestoreOptions, world: World
-) -> tuple[RestorePlanner, dict[Any, Thunk]]:
-    same_ranks = source.world_size in (None, world.size)
+) -> _Prepared:
+    """Plans this rank's part of the restore, and gathers everything that there is to say about it."""
     graph = ComponentGraph(state)
     reshard_modules(graph)
-    planner = RestorePlanner(source, state, adapters, graph, options, world.rank if same_ranks else None)
-    thunks: dict[Any, Thunk] = {}
+    stored = StoredState(source, world, options.rename)
+    findings = Findings(source)
     try:
-        # Modules first, since they claim their tensors; optimizers last, so that no scheduler's load moves a rate.
-        for name in sorted(state, key=lambda name: _order(state[name])):
-            stored = planner.find(planner.names.component(name))
-            if stored is ABSENT and options.resuming and source.partial:
-                planner.missing.append(name)
-                planner.inexact(f"{name} is not in this partial checkpoint")
-            elif stored is ABSENT:
-                planner.absent(name)
-            else:
-                thunks[name] = planner.component(state[name], stored, name)
-        thunks[None] = _gradients(planner)
-        _compare_twins(planner)
-        _note_circumstances(planner, state, world)
-        planner.generators = source.generators(0 if planner.rank is None else world.rank) if options.rng else None
+        plan = RestorePlanner(state, graph, stored, adapters, options, findings).plan()
+        tie_checks.report_unequal_ties(source, plan.targets, findings)
+        restore_notes.advise_on_missing_components(state, stored, findings)
+        restore_notes.note_circumstances(stored, plan.targets.requests, world, findings)
+        left_over = []
+        # Restoring only some components of one of our own checkpoints is a deliberate choice, and needs no note.
+        if options.resuming or not source.can_resume_exactly:
+            left_over = restore_notes.left_over_components(state, stored)
+        generator_states = None
+        if options.rng:
+            # With another number of ranks, each derives its generators from rank 0's.
+            generator_states = source.generators(0 if stored.rank is None else stored.rank)
     finally:
         source.finish()
-    return planner, thunks
+    return _Prepared(stored, plan, findings, generator_states, left_over)
 
 
-def _order(component: Any) -> int:
-    if isinstance(component, torch.nn.Module | Trainable):
-        return 0
-    return 2 if isinstance(component, torch.optim.Optimizer) else 1
-
-
-def _gradients(planner: RestorePlanner) -> Thunk:
-    # They belong to a step in progress, so only a restore that goes on with that step wants them.
-    stored = planner.source.gradients(planner.rank) if planner.graph.optimizers or planner.options.rng else None
-    if stored is None or planner.is_per_rank(stored, "the pending gradients"):
-        return lambda: None
-    pending: list[tuple[torch.Tensor, Thunk]] = []
-    for path, parameter in planner.graph.trained().items():
-        gradient = stored.get(planner.names.stored(path))
-        future = planner.future(parameter)
-        if not isinstance(gradient, StoredTensor):
-            pending.append((parameter, planner.rebuild(gradient, path, device=future.device)))
-        elif (gradient.shape, gradient.dtype) == (tuple(future.shape), future.dtype):
-            pending.append((parameter, planner.companion(future, parameter.grad, gradient)))
-        else:
-            planner.mismatch(f"{path}.grad", f"stored {gradient}, which doesn't fit the parameter")
-
-    def apply() -> None:
-        for parameter, thunk in pending:
-            parameter.grad = thunk()
-
-    return apply
-
-
-def _compare_twins(planner: RestorePlanner) -> None:
-    """Some tools store a tied weight once for each name. If the copies differ, the live tie would lose one."""
-    for path, first, second in planner.twins:
-        slabs = zip(planner.source.stream(first), planner.source.stream(second), strict=False)
-        alike = (first.dtype, first.shape) == (second.dtype, second.shape)
-        if not (alike and all(torch.equal(_bytes(a), _bytes(b)) for (_, a), (_, b) in slabs)):
-            planner.mismatch(path, "tied to another tensor in the live state, but stored with other values")
-
-
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).contiguous().view(torch.uint8)
-
-
-def _note_circumstances(planner: RestorePlanner, state: Mapping[str, Any], world: World) -> None:
-    source = planner.source
-    if any(path in state for path in planner.missing):
-        taken = {planner.names.component(name) for name in state}
-        free = [name for name in source.components if name not in taken]
-        planner.advice.append(f"The checkpoint has: {', '.join(source.components)}.")
-        if free and (lost := [name for name in state if planner.find(planner.names.component(name)) is ABSENT]):
-            example = {name: _likeliest(name, state[name], free, planner) for name in lost}
-            planner.advice.append(f"To take one of those, pass for example rename={example}.".replace("'", '"'))
-    for note in source.notes:
-        planner.inexact(note)
-    if planner.rank is None:
-        planner.inexact(f"saved by {source.world_size} ranks and restored on {world.size}, so sums and batches differ")
-    elif world.size > 1 and not all(stored.was_held(box, world.rank) for stored, box, _ in planner.requests):
-        planner.inexact("the tensors were split among the ranks in another way, so sums differ")
-    if buffers := planner.first_ranks_buffers:
-        planner.inexact(f"buffers that differed between ranks are rank 0's: {_some(buffers)}")
-    if not source.can_resume_exactly or planner.options.resuming:
-        used = [planner.names.component(name) + "/" for name in state]
-        planner.left_over = [name for name in source.components if not any(u.startswith(name + "/") for u in used)]
-
-
-def _likeliest(name: str, live: Any, free: list[str], planner: RestorePlanner) -> str:
-    """The stored part that has the most keys in common with a live component."""
-    keys = set(live.state_dict()) if hasattr(live, "state_dict") else set()
-
-    def likeness(candidate: str) -> tuple[int, bool]:
-        stored = planner.find(candidate)
-        stored = getattr(stored, "state", stored)
-        return len(keys & stored.keys()) if isinstance(stored, dict) else -1, name in candidate or candidate in name
-
-    below = [f"{part}/{key}" for part in free for key, _ in itertools.islice(children(planner.find(part)), 16)]
-    return max([*free, *(path for path in below if likeness(path)[0] > 0)], key=likeness)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-
-
-def _judge(planner: RestorePlanner, meeting: Meeting) -> None:
-    """Raises, before anything has changed on any rank, unless the checkpoint fits well enough."""
-    unexpected = planner.unexpected = _taken_by_none(planner.unexpected, meeting)
-    if left_over := _taken_by_none(planner.left_over, meeting):
-        planner.inexact(f"not carried over: {_some(left_over)}")
-    strict = planner.options.strict
-    if (planner.problems or unexpected) and (strict or not planner.fitted):
-        raise planner.error(planner.source.path, strict)
+def _agree_to_go_on(findings: Findings, left_over: list[str], strict: bool, meeting: Meeting) -> None:
+    """Raises, before anything has changed on any rank, unless the checkpoint fits well enough on all of them."""
+    findings.narrow_unexpected(_common_to_all_ranks(findings.unexpected, meeting))
+    left_over = _common_to_all_ranks(left_over, meeting)
+    if left_over:
+        findings.inexact(f"not carried over: {shorten(left_over)}")
+    findings.raise_unless_acceptable(strict)
     meeting.barrier()
-    for path, problem in planner.problems:
-        planner.inexact(f"{path}: {problem}")
-    if unexpected:
-        planner.inexact(f"not in the live state: {_some(unexpected)}")
+    findings.accept_problems()
 
 
-def _taken_by_none(paths: list[str], meeting: Meeting) -> list[str]:
-    """A pipeline stage takes only its own part of a checkpoint."""
+def _common_to_all_ranks(paths: Sequence[str], meeting: Meeting) -> list[str]:
+    """The sorted paths that every rank passed. What one pipeline stage leaves of a checkpoint, another may take."""
 
     def intersect(groups: list[tuple[list[int], bytes]]) -> list[str]:
-        return sorted(set.intersection(*(set(msgspec.msgpack.decode(message)) for _, message in groups)))
+        path_sets = [set(msgspec.msgpack.decode(message)) for _, message in groups]
+        return sorted(set.intersection(*path_sets))
 
     if meeting.world.size == 1:
         return sorted(paths)
     return meeting.decide_on_distinct(msgspec.msgpack.encode(sorted(paths)), intersect)
 
 
-def _regroup(planner: RestorePlanner, world: World) -> None:
-    for path, wrapper, buckets in planner.buckets:
-        if not ddp.regroup(wrapper, buckets, world.members):
-            planner.inexact(
+def _restore_buckets(plan: RestorePlan, world: World, findings: Findings) -> None:
+    for path, wrapper, buckets in plan.buckets:
+        has_them = ddp.regroup(wrapper, buckets, world.members)
+        if not has_them:
+            findings.inexact(
                 f"{path}: DDP could not be given the gradient buckets that it had, so its first step sums in another "
                 "order. With find_unused_parameters=True it never changes them"
             )
 
 
-def _read(planner: RestorePlanner) -> None:
-    devices.mark_changed(planner.written)
+def _read(source: Source, plan: RestorePlan) -> None:
+    """Reads every tensor into its target. From here on, the live state has changed."""
+    devices.mark_changed(plan.targets.claimed_tensors)
     try:
-        planner.source.fill(planner.requests)
-        if planner.has_loose_tensors:
-            _check_overlaps(planner)
+        source.fill(plan.targets.requests)
+        if plan.may_overlap:
+            tie_checks.check_overlapping_targets(source, plan.targets)
     finally:
-        planner.source.finish()
+        source.finish()
 
 
-def _check_overlaps(planner: RestorePlanner) -> None:
-    """Views of one buffer can each keep their values only if they overlapped in the same way when they were saved."""
-    for stored, target in planner.overlapping():
-        for box, values in planner.source.stream(stored):
-            live = target.detach()[box.slices()].cpu().resolve_conj().resolve_neg()
-            if not torch.equal(_bytes(live), _bytes(values.to(live.dtype))):
-                raise StateMismatchError(
-                    f"A live tensor of shape {list(target.shape)} shares memory with another, but the checkpoint "
-                    "has different values for the two. Give each its own memory, with clone()."
-                )
+def _apply(plan: RestorePlan, state: MutableMapping[str, Any]) -> None:
+    """Loads each component, and puts a new value into `state` where the live one couldn't hold the stored one."""
+    # A tensor that was made in inference mode can be changed only in that mode.
+    has_inference_tensors = any(map(torch.Tensor.is_inference, plan.targets.claimed_tensors))
+    with devices.inference_mode(has_inference_tensors):
+        for name, thunk in plan.components.items():
+            value = thunk()
+            if name in state and state[name] is not value:
+                state[name] = value
+        plan.set_gradients()
 
 
-def _agree_on_exactness(planner: RestorePlanner, meeting: Meeting) -> None:
-    def first(notes: list[str | None]) -> str | None:
-        return next((f"on rank {rank}, {note}" for rank, note in enumerate(notes) if note), None)
-
-    note = meeting.decide(None if planner.exact else _some(planner.notes), first)
-    if note and planner.exact:
-        planner.inexact(note)
-
-
-def _restore_generators(planner: RestorePlanner, world: World) -> None:
-    states = planner.generators
-    if states is None:
-        planner.inexact("the checkpoint holds no state of the global generators")
-    elif planner.rank is None:
-        generators.derive(states, world.rank)
-        planner.inexact("each rank's global generators start a new, reproducible stream")
+def _restore_generators(prepared: _Prepared, world: World) -> None:
+    findings = prepared.findings
+    if prepared.generator_states is None:
+        findings.inexact("the checkpoint holds no state of the global generators")
+    elif prepared.stored.rank is None:
+        generators.derive(prepared.generator_states, world.rank)
+        findings.inexact("each rank's global generators start a new, reproducible stream")
     else:
-        for note in generators.restore(states):
-            planner.inexact(note)
+        for note in generators.restore(prepared.generator_states):
+            findings.inexact(note)
+
+
+def _agree_on_exactness(findings: Findings, meeting: Meeting) -> None:
+    """Makes the restore inexact on every rank if it is on any."""
+
+    def first_reason(reasons: list[str | None]) -> str | None:
+        for rank, reason in enumerate(reasons):
+            if reason:
+                return f"on rank {rank}, {reason}"
+        return None
+
+    own_reason = findings.why_inexact()
+    reason = meeting.decide(own_reason, first_reason)
+    if reason and own_reason is None:
+        findings.inexact(reason)
+
+
+def _sharing_corruption(meeting: Meeting, work: Callable[[], T]) -> T:
+    """Does `work` on this rank. If it raises `CorruptCheckpointError` on any rank, that is raised on all."""
+
+    def first_damage(problems: list[str | None]) -> str | None:
+        for rank, problem in enumerate(problems):
+            if problem:
+                return f"{problem} (Found by rank {rank}.)"
+        return None
+
+    try:
+        result = work()
+    except CorruptCheckpointError as error:
+        meeting.decide(str(error), first_damage)
+        raise
+    damage_elsewhere = meeting.decide(None, first_damage)
+    if damage_elsewhere:
+        raise CorruptCheckpointError(damage_elsewhere)
+    return result

@@ -1,4 +1,8 @@
-"""Data that is stored as a `Node`: NumPy values, dataclasses, named tuples, enums and registered classes."""
+"""Converts between values and the `Node`s that they are stored as.
+
+That covers NumPy values, dataclasses, named tuples, enums and registered classes. `lower` makes the node for a value,
+and `build` makes the value again.
+"""
 
 import collections
 import dataclasses
@@ -18,11 +22,14 @@ from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._torch import devices, dtypes, tensors
 
+# The kinds of node that an adapter makes, and that only a live object can take back.
 STATEFUL = frozenset({"module", "optimizer", "scheduler", "object", "generator"})
+# The kinds of node that need one of the user's classes to be rebuilt.
 OF_USER_CLASS = frozenset({"dataclass", "namedtuple", "enum", "registered", "subclass"})
 
 
 def is_dataclass(value: Any) -> bool:
+    """Whether `value` is an instance of a dataclass, and not the class itself."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
@@ -40,35 +47,54 @@ def is_self_describing(cls: type) -> bool:
     )
 
 
+def field_names(cls: Any) -> list[str]:
+    """The names of the fields of a dataclass or a class of named tuples."""
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    return list(cls._fields)
+
+
 def fields_of(value: Any) -> dict[str, Any]:
+    """The fields of a named tuple or a dataclass instance by name, less any that have never been set."""
     if is_named_tuple(value):
         return dict(zip(value._fields, value, strict=True))
-    return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if hasattr(value, f.name)}
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if hasattr(value, field.name)}
 
 
 def kind_of(value: Any) -> str | None:
-    """The kind of node that a value of a user's class is stored as."""
+    """The kind of node that a value of a user's class is stored as, or None for any other value."""
     registration = registry.for_class(type(value))
     if registration and registration.encode:
         return "registered"
     if isinstance(value, enum.Enum):
         return "enum"
-    return "dataclass" if is_dataclass(value) else "namedtuple" if is_named_tuple(value) else None
+    if is_dataclass(value):
+        return "dataclass"
+    if is_named_tuple(value):
+        return "namedtuple"
+    return None
 
 
 def lower(value: Any, path: str) -> Node | None:
-    if kind := kind_of(value):
+    """The node that `value` is stored as, or None if it is of no kind that this module knows."""
+    kind = kind_of(value)
+    if kind:
         cls = type(value)
-        if (registration := registry.for_class(cls)) and registration.encode:
-            state = registration.encode(value)
-        else:
-            state = value.value if kind == "enum" else fields_of(value)
-        return Node(kind, cls.__qualname__, state, {"module": cls.__module__})
+        return Node(kind, cls.__qualname__, _state_of(value, kind), {"module": cls.__module__})
     if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         return _lower_array(value, path)
     if isinstance(value, np.dtype):
         return Node("npdtype", "dtype", np.lib.format.dtype_to_descr(value))
     return None
+
+
+def _state_of(value: Any, kind: str) -> Any:
+    registration = registry.for_class(type(value))
+    if registration and registration.encode:
+        return registration.encode(value)
+    if kind == "enum":
+        return value.value
+    return fields_of(value)
 
 
 def _lower_array(value: Any, path: str) -> Node:
@@ -80,28 +106,49 @@ def _lower_array(value: Any, path: str) -> Node:
     info = {"dtype": np.lib.format.dtype_to_descr(array.dtype), "shape": array.shape}
     if isinstance(value, np.generic):
         return Node("npscalar", type(value).__name__, array.tobytes(), info)
-    in_torch = array.dtype.isnative and array.dtype.name in dtypes.BY_NAME
-    if not (in_torch and array.flags.writeable and all(s >= 0 and s % array.itemsize == 0 for s in array.strides)):
+    return Node("ndarray", "ndarray", _as_tensor(array), info)
+
+
+def _as_tensor(array: Any) -> torch.Tensor:
+    """A tensor over the array's own memory if torch can view it, or else over a copy.
+
+    An array of a dtype that torch lacks becomes a tensor of its bytes.
+    """
+    torch_has_dtype = array.dtype.isnative and array.dtype.name in dtypes.BY_NAME
+    if not (torch_has_dtype and array.flags.writeable and _has_strides_for_torch(array)):
         array = np.require(array, requirements=["C", "W"])
-    data = array.view(array.dtype.name) if in_torch else np.frombuffer(array, np.uint8) if array.nbytes else np.empty(0)
-    return Node("ndarray", "ndarray", torch.from_numpy(data), info)
+    if torch_has_dtype:
+        return torch.from_numpy(array.view(array.dtype.name))
+    if array.nbytes == 0:
+        return torch.from_numpy(np.empty(0))
+    return torch.from_numpy(np.frombuffer(array, np.uint8))
+
+
+def _has_strides_for_torch(array: Any) -> bool:
+    return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
 
 
 def can_read_into(array: Any, node: Node) -> bool:
-    stored = node.info.get("dtype"), node.info.get("shape")
-    alike = (np.lib.format.dtype_to_descr(array.dtype), array.shape) == stored
-    return bool(alike and array.flags.c_contiguous and array.flags.writeable and not array.dtype.hasobject)
+    """Whether a stored array can be read straight into the memory of a live one."""
+    has_same_dtype = np.lib.format.dtype_to_descr(array.dtype) == node.info.get("dtype")
+    has_same_shape = array.shape == node.info.get("shape")
+    is_plain_memory = array.flags.c_contiguous and array.flags.writeable and not array.dtype.hasobject
+    return bool(has_same_dtype and has_same_shape and is_plain_memory)
 
 
 def _build_array(node: Node) -> Any:
-    dtype, data = np.lib.format.descr_to_dtype(node.info["dtype"]), node.state
+    dtype = np.lib.format.descr_to_dtype(node.info["dtype"])
+    data = node.state
     if dtype == np.dtype(object) and isinstance(data, list):
         return np.fromiter(data, object, len(data)).reshape(node.info["shape"])
-    buffer = data if isinstance(data, bytes) else data.cpu().contiguous().numpy().reshape(-1).view(np.uint8)
+    if not isinstance(data, bytes):
+        data = data.cpu().contiguous().numpy().reshape(-1).view(np.uint8)
     if dtype.hasobject:
         raise ValueError("pointers can't be read from bytes")
-    array = np.ndarray(node.info["shape"], dtype, buffer)
-    return array.reshape(()).copy()[()] if node.kind == "npscalar" else array
+    array = np.ndarray(node.info["shape"], dtype, data)
+    if node.kind == "npscalar":
+        return array.reshape(()).copy()[()]
+    return array
 
 
 def _build_parameter(node: Node) -> torch.Tensor:
@@ -111,6 +158,7 @@ def _build_parameter(node: Node) -> torch.Tensor:
     return tensor.detach().requires_grad_(node.info["requires_grad"])
 
 
+# How to build each kind of node without a class of the user's.
 _BUILDERS: dict[str, Callable[[Node], Any]] = {
     "ndarray": _build_array,
     "npscalar": _build_array,
@@ -120,21 +168,19 @@ _BUILDERS: dict[str, Callable[[Node], Any]] = {
     "quantized": tensors.build_quantized,
     "nested": tensors.build_nested,
     "mkldnn": lambda node: node.state.to_mkldnn(),
-    # With no class to rebuild them as:
+    # The rest come back as plain data.
     "namedtuple": lambda node: collections.namedtuple("Stored", node.state, rename=True)(*node.state.values()),
     "subclass": lambda node: node.state["tensors"],
 } | dict.fromkeys(STATEFUL | {"dataclass", "enum", "registered"}, lambda node: node.state)
 
 
 def build(node: Node, cls: Any, where: str) -> Any:
-    """The value for a node whose `state` has been read. `cls` is the user's class, if there is one and it is known."""
+    """Builds the value for a node whose `state` has been read.
+
+    `cls` is the user's class, if the node has one and it is known. `where` names the checkpoint in an error.
+    """
     if cls is None:
-        if node.kind not in _BUILDERS:
-            raise UnsupportedFormatError(f"{where} holds a value of the unknown kind {node.kind!r}. Upgrade relight.")
-        try:
-            return _BUILDERS[node.kind](node)
-        except (*MALFORMED, RuntimeError) as error:
-            raise CorruptCheckpointError(f"{where} holds a malformed {node.kind} value ({error}).") from None
+        return _build_without_class(node, where)
     if node.kind == "registered":
         registration = registry.for_class(cls)
         assert registration and registration.decode
@@ -145,22 +191,43 @@ def build(node: Node, cls: Any, where: str) -> Any:
         return cls(node.state)
     if node.kind == "namedtuple":
         return cls(**node.state)
-    # Not through `__init__`, which would run `__post_init__` on values that have been through it.
-    value = object.__new__(cls)
+    return _build_dataclass(cls, node.state)
+
+
+def _build_without_class(node: Node, where: str) -> Any:
+    if node.kind not in _BUILDERS:
+        raise UnsupportedFormatError(f"{where} holds a value of the unknown kind {node.kind!r}. Upgrade relight.")
+    try:
+        return _BUILDERS[node.kind](node)
+    except (*MALFORMED, RuntimeError) as error:
+        raise CorruptCheckpointError(f"{where} holds a malformed {node.kind} value ({error}).") from None
+
+
+def _build_dataclass(cls: Any, fields: dict[str, Any]) -> Any:
+    # `__init__` is bypassed, since it would run `__post_init__` on values that have been through it already.
+    instance = object.__new__(cls)
     for field in dataclasses.fields(cls):
-        if field.name not in node.state and field.default_factory is not dataclasses.MISSING:
-            object.__setattr__(value, field.name, field.default_factory())
-    for name, field in node.state.items():
-        object.__setattr__(value, name, field)
-    return value
+        if field.name not in fields and field.default_factory is not dataclasses.MISSING:
+            object.__setattr__(instance, field.name, field.default_factory())
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
 
 
 def registered_class(node: Node) -> type | None:
-    registration = registry.for_node(node) if node.kind in OF_USER_CLASS else None
-    return registration.cls if registration and (node.kind == "registered") == bool(registration.decode) else None
+    """The class that the user has registered for a node, if it is registered in the way that the node was stored."""
+    if node.kind not in OF_USER_CLASS:
+        return None
+    registration = registry.for_node(node)
+    if not registration:
+        return None
+    needs_decoder = node.kind == "registered"
+    has_decoder = bool(registration.decode)
+    return registration.cls if needs_decoder == has_decoder else None
 
 
 def allocate(stored: StoredTensor, device: torch.device | str, where: str) -> torch.Tensor:
+    """An uninitialised tensor to read `stored` into. `where` names the checkpoint if the host has no room for it."""
     try:
         return devices.untouched(torch.empty(stored.shape, dtype=stored.dtype, device=device))
     except RuntimeError as error:
@@ -170,29 +237,33 @@ def allocate(stored: StoredTensor, device: torch.device | str, where: str) -> to
 
 
 def materialize(source: Source, tree: Any, device: torch.device | str = "cpu") -> Any:
-    """A stored tree with its tensors read and its nodes built. What differed between ranks is the first rank's."""
+    """Turns a stored tree into plain values, with no live state to go by: reads its tensors and builds its nodes.
+
+    What differed between ranks comes back as the first rank's. On the meta device, nothing is read.
+    """
     requests: list[Request] = []
 
-    def prepare(value: Any) -> Any:
+    def allocate_tensor(value: Any) -> Any:
         if not isinstance(value, StoredTensor):
             return value
-        requests.append(Request(value, Box.whole(value.shape), allocate(value, device, source.path)))
-        return requests[-1].target
+        target = allocate(value, device, source.path)
+        requests.append(Request(value, Box.whole(value.shape), target))
+        return target
 
-    def complete(value: Any) -> Any:
+    def build_node(value: Any) -> Any:
         if isinstance(value, Node):
             if value.kind == "generator" and isinstance(value.state, torch.Tensor):
-                return value.state.cpu()
+                return value.state.cpu()  # `set_state` takes only a CPU tensor, whatever the device.
             return build(value, registered_class(value), source.path)
         return value.first if isinstance(value, PerRank) else value
 
-    tree = map_tree(prepare, tree)
+    tree = map_tree(allocate_tensor, tree)
     if torch.device(device).type != "meta":
         source.fill(requests)
         source.finish()
     requests.clear()
     try:
-        return map_tree(complete, tree)
+        return map_tree(build_node, tree)
     except TypeError as error:
         if "unhashable" not in str(error):
             raise

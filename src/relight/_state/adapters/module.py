@@ -1,27 +1,26 @@
-"""Modules, under the names that they have when nothing wraps them."""
+"""The adapter for modules. They are stored under the keys that they have when nothing wraps them.
+
+A key is "clean" once the parts that DDP, FSDP1, `torch.compile` and the like add have been taken out, and "raw" as
+the live module's own `state_dict` gives it.
+"""
 
 import collections
-import copy
-import warnings
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
 
-from relight._base.tree import Node, PerRank, map_tree
+from relight._base.tree import Node, PerRank
 from relight._source.stored_tensors import StoredTensor
+from relight._state.adapter_interface import Planner
+from relight._state.adapters.trial_load import trial_load
 from relight._state.component_graph import ComponentGraph, Trainable
-from relight._state.report import Thunk
+from relight._state.stored_state import ABSENT
 from relight._state.tensor_tables import Table
-from relight._torch import ddp, fsdp1
+from relight._state.thunks import Action, Thunk, do_nothing
+from relight._torch import ddp, fsdp1, fsdp2
 from relight._torch.sharding import Sharded, is_dtensor
 from relight._torch.wrappers import Anatomy, load_leniently, unwrap
-
-if TYPE_CHECKING:
-    from relight._state.restore_planner import RestorePlanner
-
-_ABSENT = object()
 
 
 def matches(live: Any) -> bool:
@@ -30,190 +29,248 @@ def matches(live: Any) -> bool:
 
 def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     anatomy = graph.anatomy(live)
-    raw, frozen = _state_dict(anatomy), _frozen(live)
-    state: Any = raw
-    if anatomy.wrappers or frozen or set(map(type, raw.values())) != {torch.Tensor}:
-        own = dict(anatomy.parameters())
-        state = collections.OrderedDict()
-        for raw_key, value in raw.items():
-            key = anatomy.clean(raw_key)
-            if key not in frozen and not _is_lazy(value):
-                # The parameter itself, not a detached copy: by that a tie is known on ranks with an empty shard.
-                state[key] = own[key] if is_dtensor(value) and _is_detached(value, own.get(key)) else value
-        state._metadata = {anatomy.clean(key): value for key, value in getattr(raw, "_metadata", {}).items()}
-    info = {"buckets": buckets} if any(buckets := graph.buckets.get(path, [])) else {}
+    _reshard_if_nested(anatomy, path, graph)
+    state = _raw_state_dict(anatomy)
+    frozen = _frozen_keys(live)
+    # Most state dicts can be stored as they are, which spares a save a loop over thousands of keys.
+    has_only_plain_tensors = set(map(type, state.values())) == {torch.Tensor}
+    if anatomy.wrappers or frozen or not has_only_plain_tensors:
+        state = _clean_state_dict(state, anatomy, frozen)
+    buckets = graph.buckets.get(path, [])
+    info = {"buckets": buckets} if any(buckets) else {}
     return Node("module", type(unwrap(anatomy.root)).__qualname__, Table(state), info)
 
 
-def fit(live: Any, stored: Any, path: str, planner: "RestorePlanner") -> Callable[[], None]:
+def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     anatomy = planner.graph.anatomy(live)
-    node = stored if isinstance(stored, Node) and stored.kind in ("module", "object") else None
-    entries = node.state if node else stored
+    _reshard_if_nested(anatomy, path, planner.graph)
+    is_node = isinstance(stored, Node) and stored.kind in ("module", "object")
+    entries = stored.state if is_node else stored
     if not isinstance(entries, dict):
-        return planner.differs(path, stored, "a module")
-    if node:
-        _expect_buckets(ddp.regrouping(anatomy), node.info.get("buckets"), path, planner)
-    return _ModuleFit(anatomy, _frozen(live), entries, path, planner).plan()
+        planner.findings.differs(path, stored, "a module")
+        return do_nothing
+    if is_node:
+        _plan_buckets(anatomy, stored.info.get("buckets"), path, planner)
+    return _ModuleRestore(anatomy, _frozen_keys(live), entries, path, planner).plan()
 
 
-def _expect_buckets(wrappers: list[Any], stored: Any, path: str, planner: "RestorePlanner") -> None:
-    if isinstance(stored, list) and planner.rank is not None:
-        if len(stored) != len(wrappers) and planner.options.rng:
-            planner.inexact(f"{path} was saved inside DDP: wrap it alike before resuming, or its sums change order")
-        planner.buckets += [(path, each, buckets) for each, buckets in zip(wrappers, stored, strict=False) if buckets]
+def _reshard_if_nested(anatomy: Anatomy, path: str, graph: ComponentGraph) -> None:
+    """Has FSDP2 put back the sharded parameters of a module that `reshard_modules` couldn't reach.
+
+    The graph doesn't find a module that appears only inside the state dict of another object.
+    """
+    if graph.modules.get(path) is not anatomy:
+        fsdp2.reshard(anatomy)
 
 
-class _ModuleFit:
-    def __init__(
-        self, anatomy: Anatomy, frozen: set[str], entries: dict[Any, Any], path: str, planner: "RestorePlanner"
-    ):
-        self.anatomy, self.frozen, self.entries, self.path, self.planner = anatomy, frozen, entries, path, planner
-        self.raw = _state_dict(anatomy)
-        self.keys = {anatomy.clean(key): key for key in self.raw}
-        self.own: dict[str, torch.Tensor] = dict(anatomy.parameters())
-        self.buffers = dict(anatomy.buffers(persistent=True))
-        self.own |= self.buffers
-        self.prefix = planner.names.key_prefix(path)
-        self.needs_load = anatomy.has_load_logic() and not fsdp1.is_used(anatomy)
+def _clean_state_dict(raw: dict[str, Any], anatomy: Anatomy, frozen: set[str]) -> dict[str, Any]:
+    """The state dict under clean keys, less the frozen parameters and the lazy ones that have no values yet."""
+    parameters = dict(anatomy.parameters())
+    state: Any = collections.OrderedDict()
+    for raw_key, value in raw.items():
+        key = anatomy.clean(raw_key)
+        if key in frozen or _is_lazy(value):
+            continue
+        if is_dtensor(value) and _is_view_of(value, parameters.get(key)):
+            # A rank with an empty shard can tell a tie only by the identity of the parameter, which `detach` loses.
+            value = parameters[key]
+        state[key] = value
+    state._metadata = {anatomy.clean(key): value for key, value in getattr(raw, "_metadata", {}).items()}
+    return cast(dict[str, Any], state)
 
-    def plan(self) -> Callable[[], None]:
-        planner = self.planner
-        found, unexpected = self._match()
-        if self.needs_load and self._disagrees(found, unexpected) and (migration := self._migration(found, unexpected)):
-            return migration
-        rewriting = self.anatomy.rewriting() if self.needs_load else ()
-        thunks = {key: self._entry(key, stored, key.startswith(rewriting)) for key, stored in found.items()}
-        self._report([key for key in self.keys if key not in found], found, unexpected)
-        for key, buffer in self.anatomy.buffers(persistent=False):
+
+def _plan_buckets(anatomy: Anatomy, stored: Any, path: str, planner: Planner) -> None:
+    """Plans to give each DDP wrapper its stored gradient buckets, which matter only on the same number of ranks."""
+    if not isinstance(stored, list) or planner.stored.rank is None:
+        return
+    wrappers = ddp.regrouping(anatomy)
+    if len(stored) != len(wrappers) and planner.options.rng:
+        advice = "wrap it alike before resuming, or its sums change order"
+        planner.findings.inexact(f"{path} was saved inside DDP: {advice}")
+    for wrapper, buckets in zip(wrappers, stored, strict=False):
+        if buckets:
+            planner.plan_buckets(path, wrapper, buckets)
+
+
+class _Match(NamedTuple):
+    """How the stored entries pair up with a module's clean keys."""
+
+    found: dict[str, Any]  # The stored value for each live key that takes one.
+    missing: list[str]  # The other live keys.
+    unexpected: dict[str, Any]  # The stored entries that no live key asked for.
+    frozen_count: int  # How many stored parameters are left out because they are frozen here.
+
+
+class _ModuleRestore:
+    """Plans the restore of one module. It holds the live state dict and the stored entries while it does.
+
+    Tensors are read straight into the module's own. Its `load_state_dict` is called as well only if that would do
+    more than copy, through hooks or overrides.
+    """
+
+    def __init__(self, anatomy: Anatomy, frozen: set[str], entries: dict[Any, Any], path: str, planner: Planner):
+        self._anatomy = anatomy
+        self._frozen = frozen
+        self._entries = entries
+        self._path = path
+        self._planner = planner
+        self._raw = _raw_state_dict(anatomy)
+        self._raw_keys = {anatomy.clean(key): key for key in self._raw}  # By clean key.
+        self._buffers = dict(anatomy.buffers(persistent=True))
+        self._tensors: dict[str, torch.Tensor] = dict(anatomy.parameters())  # Parameters and buffers, by clean key.
+        self._tensors |= self._buffers
+        self._key_prefix = planner.stored.renames.key_prefix(path)
+        self._has_load_logic = anatomy.has_load_logic() and not fsdp1.is_used(anatomy)
+
+    def plan(self) -> Action:
+        findings = self._planner.findings
+        match = self._match()
+        if match.frozen_count:
+            findings.note(f"{self._path}: {match.frozen_count} stored parameters are frozen here, and were left out")
+        if self._has_load_logic and self._disagrees(match):
+            migration = self._plan_migration(match)
+            if migration:
+                return migration
+        # Where the user's code sees the state dict before it is copied in, the live tensors must still be the old ones.
+        rewritten = self._anatomy.rewriting() if self._has_load_logic else ()
+        planned = {
+            key: self._plan_entry(key, stored, in_place=not key.startswith(rewritten))
+            for key, stored in match.found.items()
+        }
+        self._report_unmatched(match.found, match.missing, list(match.unexpected))
+        for key, buffer in self._anatomy.buffers(persistent=False):
             if buffer.is_meta:
-                planner.unfilled(f"{self.path}/{key}")
+                reason = "is a non-persistent buffer on the meta device, which nothing filled: initialise it"
+                findings.unfilled(f"{self._path}/{key}", reason)
+        return lambda: self._load(planned)
 
-        def apply() -> None:
-            state: Any = collections.OrderedDict((self.keys[key], thunk()) for key, thunk in thunks.items())
-            if fsdp1.is_used(self.anatomy):
-                fsdp1.finish_loading(self.anatomy, state)
-            elif self.needs_load:
-                # The tensors are mostly in place by now, and copying one onto itself costs nothing.
-                state._metadata = self.anatomy.versions(self.entries, self.prefix, self.raw)
-                load_leniently(self.anatomy.root, state)
-            if planner.futures:
-                self.anatomy.repad()
+    def _load(self, planned: dict[str, Thunk]) -> None:
+        anatomy = self._anatomy
+        state: Any = collections.OrderedDict((self._raw_keys[key], thunk()) for key, thunk in planned.items())
+        if fsdp1.is_used(anatomy):
+            fsdp1.finish_loading(anatomy, state)
+        elif self._has_load_logic:
+            # The tensors are mostly in place by now, and copying one onto itself costs nothing.
+            state._metadata = anatomy.versions(self._entries, self._key_prefix, self._raw)
+            load_leniently(anatomy.root, state)
+        if self._planner.replaces_tensors():
+            anatomy.repad()
 
-        return apply
-
-    def _match(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The stored value for each live key that has one, and the stored entries that no key asked for."""
-        entries, prefix, names = self.entries, self.prefix, self.planner.names
-        wrapper = ""
-        if self.planner.source.strips_wrapper_names and not any(prefix + key in entries for key in self.keys):
-            wrapper = "module."  # readers strip this, but an EMA class really has a child of that name
-        found, used, skipped = {}, set(), 0
-        for key in self.keys:
-            name = names.key(self.path, key.removeprefix(wrapper))
-            if name is None:
-                stored = self.planner.find(names.stored(f"{self.path}/{key}"), _ABSENT)
+    def _match(self) -> _Match:
+        checkpoint = self._planner.stored
+        renames = checkpoint.renames
+        stripped_prefix = self._stripped_prefix()
+        # A run may have trained a parameter that its script starts with frozen, so a resume takes whatever is stored.
+        left_out = set() if self._planner.options.resuming else self._frozen
+        found = {}
+        asked_for = set()
+        frozen_count = 0
+        for key in self._raw_keys:
+            stored_key = renames.module_key(self._path, key.removeprefix(stripped_prefix))
+            if stored_key is None:
+                stored = checkpoint.find(renames.stored_path(f"{self._path}/{key}"))
             else:
-                stored = entries.get(name, _ABSENT)
-                used.add(name)
-            if stored is _ABSENT:
+                stored = self._entries.get(stored_key, ABSENT)
+                asked_for.add(stored_key)
+            if stored is ABSENT:
                 continue
-            # A run may have trained a parameter that its script starts with frozen.
-            if key not in self.frozen or self.planner.options.resuming:
-                found[key] = stored
+            if key in left_out:
+                frozen_count += 1
             else:
-                skipped += 1
-        if skipped:
-            self.planner.notes.append(f"{self.path}: {skipped} stored parameters are frozen here, and were left out")
-        rest = (key for key in entries if key not in used and str(key).startswith(prefix))
-        return found, {str(key).removeprefix(prefix): entries[key] for key in rest}
+                found[key] = stored
+        missing = [key for key in self._raw_keys if key not in found]
+        unexpected = {
+            str(key).removeprefix(self._key_prefix): value
+            for key, value in self._entries.items()
+            if key not in asked_for and str(key).startswith(self._key_prefix)
+        }
+        return _Match(found, missing, unexpected, frozen_count)
 
-    def _entry(self, key: str, stored: Any, rewritten: bool) -> Thunk:
-        planner, path, live = self.planner, f"{self.path}/{key}", self.raw[self.keys[key]]
-        if isinstance(stored, PerRank) and key in self.buffers:
-            planner.first_ranks_buffers.append(path)
+    def _stripped_prefix(self) -> str:
+        """What the reader may have wrongly taken off the stored keys, so that it has to come off the live ones too.
+
+        Readers of other formats take a leading "module." for DDP's, but an EMA class really has a child of that name.
+        """
+        if not self._planner.stored.source.strips_wrapper_names:
+            return ""
+        any_key_matches = any(self._key_prefix + key in self._entries for key in self._raw_keys)
+        return "" if any_key_matches else "module."
+
+    def _plan_entry(self, key: str, stored: Any, in_place: bool) -> Thunk:
+        path = f"{self._path}/{key}"
+        live = self._raw[self._raw_keys[key]]
+        if isinstance(stored, PerRank) and key in self._buffers:
+            self._planner.findings.first_ranks_buffer(path)
             stored = stored.first
         if not isinstance(live, torch.Tensor | Sharded) or key.endswith("_extra_state"):
-            return planner.rebuild(stored, path, like=live, in_place=False)
-        return planner.tensor(live, stored, path, owner=self.own.get(key), in_place=not rewritten)
+            return self._planner.plan_value(stored, path, like=live, in_place=False)
+        return self._planner.plan_tensor(live, stored, path, owner=self._tensors.get(key), in_place=in_place)
 
-    def _report(self, missing: list[str], found: dict[str, Any], unexpected: dict[str, Any]) -> None:
-        # Safetensors files leave out all but one name of a tied weight.
-        filled = {id(self.own[key]) for key in found if key in self.own}
-        for key in missing:
-            live = self.own.get(key)
-            if key not in self.frozen and id(live) not in filled and not _is_lazy(live):
-                self.planner.absent(f"{self.path}/{key}")
+    def _report_unmatched(self, found: dict[str, Any], missing: list[str], unexpected: list[str]) -> None:
+        findings = self._planner.findings
+        if missing:
+            # Safetensors files leave out all but one name of a tied weight, so one name that is found fills them all.
+            filled = {id(self._tensors[key]) for key in found if key in self._tensors}
+            for key in missing:
+                live = self._tensors.get(key)
+                if key not in self._frozen and id(live) not in filled and not _is_lazy(live):
+                    findings.absent(f"{self._path}/{key}")
         for key in unexpected:
-            self.planner.unused(f"{self.path}/{key}")
+            findings.unused(f"{self._path}/{key}")
 
-    def _disagrees(self, found: dict[str, Any], unexpected: dict[str, Any]) -> bool:
-        return bool(unexpected) or any(
-            key not in found
-            or (isinstance(found[key], StoredTensor) and _shape(self.raw[raw]) not in (None, found[key].shape))
-            for key, raw in self.keys.items()
-            if key not in self.frozen
-        )
+    def _disagrees(self, match: _Match) -> bool:
+        """Whether the stored keys or shapes differ from the live ones."""
+        if match.unexpected:
+            return True
+        for key, raw_key in self._raw_keys.items():
+            if key in self._frozen:
+                continue
+            if key not in match.found or _has_other_shape(self._raw[raw_key], match.found[key]):
+                return True
+        return False
 
-    def _migration(self, found: dict[str, Any], unexpected: dict[str, Any]) -> Callable[[], None] | None:
-        """Hooks and `_load_from_state_dict` may accept an older layout. A copy of the module on `meta` tells."""
-        root, stored = unwrap(self.anatomy.root), found | unexpected
-        versions = Anatomy(root).versions(self.entries, self.prefix, root.state_dict())
-        if Anatomy(root).wrappers or any(is_dtensor(t) or t.is_meta for t in self.own.values()):
+    def _plan_migration(self, match: _Match) -> Action | None:
+        """Plans to leave everything to the module's `load_state_dict`, if its code accepts the stored layout.
+
+        Hooks and `_load_from_state_dict` may convert the keys and shapes of an older version of the module. Returns
+        None if they don't, or if that can't be tried.
+        """
+        root = unwrap(self._anatomy.root)
+        inner = Anatomy(root)
+        if inner.wrappers or any(is_dtensor(tensor) or tensor.is_meta for tensor in self._tensors.values()):
             return None
-        outcome = _rehearse(root, stored, versions)
-        if outcome is None:
+        stored = match.found | match.unexpected
+        versions = inner.versions(self._entries, self._key_prefix, root.state_dict())
+        trial = trial_load(root, stored, versions)
+        if trial is None:
             return None
-        missing, unused = outcome
-        if (
-            missing == [key for key in self.keys if key not in found]
-            and unused == list(unexpected)
-            and (missing or unused)
-        ):
-            return None  # it changed nothing, so tensors can go straight into place
-        self._report(missing, found, dict.fromkeys(unused))
-        state = self.planner.rebuild(collections.OrderedDict(stored), self.path)
+        has_unmatched_keys = bool(trial.missing or trial.unexpected)
+        if has_unmatched_keys and trial.missing == match.missing and trial.unexpected == list(match.unexpected):
+            return None  # The module's code converted nothing, so tensors can go straight into place.
+        self._report_unmatched(match.found, trial.missing, list(dict.fromkeys(trial.unexpected)))
+        planned = self._planner.plan_value(collections.OrderedDict(stored), self._path)
 
-        def apply() -> None:
-            loaded = state()
-            loaded._metadata = versions
-            result = load_leniently(root, loaded)
-            if result and (left := [key for key in result.missing_keys if key not in missing]):
-                raise KeyError(f"{self.path} found nothing for {left}")
+        def load() -> None:
+            state = planned()
+            state._metadata = versions
+            result = load_leniently(root, state)
+            if not result:  # An override of `load_state_dict` may return nothing.
+                return
+            unforeseen = [key for key in result.missing_keys if key not in trial.missing]
+            if unforeseen:
+                raise KeyError(f"{self._path} found nothing for {unforeseen}")
 
-        return apply
-
-
-def _rehearse(root: nn.Module, stored: dict[str, Any], versions: Any) -> tuple[list[str], list[str]] | None:
-    """The keys that `load_state_dict` would find missing and unexpected, or None if it would fail."""
-
-    def hollow(value: Any) -> Any:
-        if isinstance(value, StoredTensor):
-            return torch.empty(value.shape, dtype=value.dtype, device="meta")
-        return value.first if isinstance(value, PerRank) else value
-
-    try:
-        shadows: dict[int, Any] = {id(b): torch.empty_like(b, device="meta") for b in root.buffers()}
-        shadows |= {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in root.parameters()}
-        shadow = copy.deepcopy(root, shadows)
-    except Exception:
-        return None
-    state = map_tree(hollow, collections.OrderedDict(stored))
-    state._metadata = copy.deepcopy(versions)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            result = load_leniently(shadow, state)
-        return list(result.missing_keys), list(result.unexpected_keys)
-    except Exception as error:
-        # A hook that needs real values can only be tried on them.
-        return ([], []) if "meta tensor" in str(error) else None
+        return load
 
 
-def _state_dict(anatomy: Anatomy) -> dict[str, Any]:
-    return fsdp1.state_dict(anatomy) if fsdp1.is_used(anatomy) else anatomy.state_dict()
+def _raw_state_dict(anatomy: Anatomy) -> dict[str, Any]:
+    if fsdp1.is_used(anatomy):
+        return fsdp1.state_dict(anatomy)
+    return anatomy.state_dict()
 
 
-def _frozen(live: Any) -> set[str]:
+def _frozen_keys(live: nn.Module | Trainable) -> set[str]:
+    """The keys that `relight.trainable` leaves out. A bare module leaves out none."""
     return live.frozen() if isinstance(live, Trainable) else set()
 
 
@@ -221,12 +278,13 @@ def _is_lazy(value: Any) -> bool:
     return bool(nn.parameter.is_lazy(value))
 
 
-def _shape(value: Any) -> tuple[int, ...] | None:
-    return tuple(value.shape) if isinstance(value, torch.Tensor) and not _is_lazy(value) else None
+def _has_other_shape(live: Any, stored: Any) -> bool:
+    both_have_shapes = isinstance(stored, StoredTensor) and isinstance(live, torch.Tensor) and not _is_lazy(live)
+    return both_have_shapes and tuple(live.shape) != stored.shape
 
 
-def _is_detached(value: Any, parameter: Any) -> bool:
-    """Whether a state-dict hook left this DTensor alone."""
+def _is_view_of(value: Any, parameter: Any) -> bool:
+    """Whether a DTensor in a state dict is still the parameter's memory, and not something that a hook made of it."""
     if not is_dtensor(parameter):
         return False
     return bool(value.dtype == parameter.dtype and value.to_local().data_ptr() == parameter.to_local().data_ptr())

@@ -1,47 +1,23 @@
-"""Optimizers. State is keyed by parameter name, or by position for a parameter that has none."""
+"""The adapter for optimizers. State is stored by parameter name, or by position for a parameter that has none."""
 
-import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 
 from relight._base.boxes import Shape
 from relight._base.tree import Node, PerRank
 from relight._source.stored_tensors import StoredTensor
+from relight._state.adapter_interface import Planner
 from relight._state.adapters import flat_optimizer, hyperparameters, stateful
-from relight._state.component_graph import ComponentGraph, Name
-from relight._state.report import Thunk, given
+from relight._state.adapters.optimizer_slots import Key, Slot, SlotMatcher, slots_of, sole_module
+from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Roster, Table
+from relight._state.thunks import Action, Thunk, do_nothing, given
 from relight._torch import optimizers
 from relight._torch.fsdp1 import Segment
-from relight._torch.wrappers import WRAPPER_PARTS
-
-if TYPE_CHECKING:
-    from relight._state.restore_planner import RestorePlanner
-
-Key = str | int
 
 # State that has one element for each of the parameter's, in every optimizer of torch's that uses the name.
 _ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax"}
-# What `named_parameters()` of a wrapped model adds to the names that an optimizer keeps.
-_WRAPPERS = re.compile(rf"^((module|_orig_mod)\.)+|\b({'|'.join(WRAPPER_PARTS)})\.")
-
-
-class _Slot(NamedTuple):
-    """A parameter as a checkpoint knows it. One of FSDP1's holds several."""
-
-    position: int  # of the live parameter
-    group: int
-    parameter: torch.Tensor
-    names: list[Name]
-    segment: Segment | None = None
-
-    @property
-    def shape(self) -> Shape | None:
-        if type(self.parameter) is not torch.nn.Parameter and torch.nn.parameter.is_lazy(self.parameter):
-            return None
-        return torch.Size(self.segment.shape) if self.segment else self.parameter.shape
 
 
 def matches(live: Any) -> bool:
@@ -49,250 +25,271 @@ def matches(live: Any) -> bool:
 
 
 def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
+    """Returns the optimizer's state dict with torch's parameter numbers replaced by keys that outlast a reordering."""
     optimizer = optimizers.unwrap(live)
     raw = optimizers.state_dict(optimizer)
-    if not _is_usual(raw, optimizer):
+    if not _mirrors_groups(raw, optimizer):
         return stateful.capture(live, path, graph)
-    slots = _slots(optimizer, graph)
-    owners = {slot.names[0][0] for slot in slots if slot.names and slot.names[0][1]}
-    owner = owners.pop() if len(owners) == 1 else None
-    ids = [key for group in raw["param_groups"] for key in group["params"]]
-    members: list[list[Key]] = [[] for _ in raw["param_groups"]]
-    rest, state, shapes = dict(raw["state"]), {}, {}
+    slots = slots_of(optimizer, graph)
+    owner = sole_module(slots)
+    torch_ids = [torch_id for group in raw["param_groups"] for torch_id in group["params"]]
+    keys_by_group: list[list[Key]] = [[] for _ in raw["param_groups"]]
+    unclaimed = dict(raw["state"])
+    state = {}
+    shapes = {}
     for number, slot in enumerate(slots):
-        key = _key(slot.names[0], owner) if slot.names else number
-        members[slot.group].append(key)
+        key = slot.key(number, owner)
+        keys_by_group[slot.group].append(key)
         shapes[key] = slot.shape
-        rest.pop(ids[slot.position], None)
-        if (own := raw["state"].get(ids[slot.position])) is not None:
-            state[key] = _cut(own, slot.segment, slot.parameter) if slot.segment else own
-    state |= {key: value for key, value in rest.items() if not isinstance(key, int)}
-    groups = [group | {"params": Roster(keys)} for group, keys in zip(raw["param_groups"], members, strict=True)]
+        torch_id = torch_ids[slot.position]
+        unclaimed.pop(torch_id, None)
+        parameter_state = raw["state"].get(torch_id)
+        if parameter_state is None:
+            continue
+        if slot.segment:
+            parameter_state = _segment_state(parameter_state, slot.segment, slot.parameter)
+        state[key] = parameter_state
+    # Some optimizers keep state that is no parameter's under keys of their own.
+    state |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
+    groups = [group | {"params": Roster(keys)} for group, keys in zip(raw["param_groups"], keys_by_group, strict=True)]
     info = {"module": owner, "shapes": Roster(shapes)}
     return Node("optimizer", _class_name(optimizer), raw | {"state": Table(state), "param_groups": groups}, info)
 
 
-def fit(live: Any, stored: Any, path: str, planner: "RestorePlanner") -> Callable[[], None]:
+def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     optimizer = optimizers.unwrap(live)
-    if not _is_usual(optimizers.state_dict(optimizer), optimizer):
-        return stateful.fit(live, stored, path, planner)
-    name, info, state = _class_name(optimizer), {}, flat_optimizer.unflattened(stored)
+    if not _mirrors_groups(optimizers.state_dict(optimizer), optimizer):
+        return stateful.plan_restore(live, stored, path, planner)
+    class_name = _class_name(optimizer)
     if isinstance(stored, Node) and stored.kind == "optimizer":
-        if stored.name != name:
-            return planner.differs(path, stored, name)
-        info, state = stored.info, stored.state
-    if not _is_usual(state):
-        return planner.differs(path, stored, name)
-    if not info and (problem := hyperparameters.other_class(state["param_groups"], optimizers.local(optimizer))):
-        return planner.mismatch(path, problem)
-    return _OptimizerFit(optimizer, state, info, path, planner).plan()
+        state_dict = stored.state
+        info = stored.info
+        is_other_class = stored.name != class_name
+    else:  # It is from another tool's file, or was saved as a bare state dict.
+        state_dict = flat_optimizer.unflattened(stored)
+        info = {}
+        is_other_class = False
+    if is_other_class or not _has_usable_keys(state_dict):
+        planner.findings.differs(path, stored, class_name)
+        return do_nothing
+    if not info:
+        problem = hyperparameters.sign_of_other_class(state_dict["param_groups"], optimizers.local(optimizer))
+        if problem:
+            planner.findings.mismatch(path, problem)
+            return do_nothing
+    return _OptimizerRestore(optimizer, state_dict, info, path, planner).plan()
 
 
-class _OptimizerFit:
+class _OptimizerRestore:
+    """Plans the restore of one optimizer, and owns the thunks from which its new state dict is put together."""
+
     def __init__(
-        self, optimizer: Any, stored: dict[str, Any], info: dict[str, Any], path: str, planner: "RestorePlanner"
-    ):
-        self.optimizer, self.stored, self.info, self.path, self.planner = optimizer, stored, info, path, planner
-        self.slots = _slots(optimizer, planner.graph)
-        self.group_of = {key: g for g, group in enumerate(stored["param_groups"]) for key in group["params"]}
-        self.live_state = optimizers.local(optimizer).state
+        self,
+        optimizer: torch.optim.Optimizer,
+        stored: dict[str, Any],
+        info: dict[str, Any],
+        path: str,
+        planner: Planner,
+    ) -> None:
+        self._optimizer = optimizer
+        self._stored = stored
+        self._path = path
+        self._planner = planner
+        self._owner: str | None = info.get("module")
+        self._stored_shapes: dict[Key, Shape | None] = info.get("shapes", {})
+        self._stored_group_of: dict[Key, int] = {
+            key: number for number, group in enumerate(stored["param_groups"]) for key in group["params"]
+        }
+        self._live_state = optimizers.local(optimizer).state
+        # The planned state of each live parameter, by its position.
+        self._states: dict[int, dict[Any, Thunk]] = {}
+        # The state tensors of FSDP1's flat parameters, by position and name. Several slots fill each of them.
+        self._flat_tensors: dict[tuple[int, Any], torch.Tensor] = {}
 
-    def plan(self) -> Callable[[], None]:
-        planner, optimizer, stored = self.planner, self.optimizer, self.stored
-        keys = self._match()
+    def plan(self) -> Action:
+        planner = self._planner
+        live_groups = self._optimizer.param_groups
+        slots = slots_of(self._optimizer, planner.graph)
+        matcher = SlotMatcher(slots, len(live_groups), planner.graph, planner.stored.renames)
+        keys = matcher.match(self._stored["param_groups"], self._owner)
         if keys is None:
-            sizes = [[len(group["params"]) for group in s] for s in (stored["param_groups"], optimizer.param_groups)]
-            counts = f"in groups of {sizes[0]} parameters; the live groups have {sizes[1]}"
-            return planner.mismatch(self.path, f"stored by position, {counts}")
-        local = {id(parameter) for parameter in optimizers.parameters(optimizers.local(optimizer))}
-        sources: list[set[int]] = [set() for _ in optimizer.param_groups]
-        states: dict[int, dict[Any, Thunk]] = {}
-        flat: dict[tuple[int, Any], torch.Tensor] = {}
-        for number, (slot, key) in enumerate(zip(self.slots, keys, strict=True)):
-            where = f"{self.path}/state/{_key(slot.names[0], self.info.get('module')) if slot.names else number}"
-            own = stored["state"].get(key)
+            stored_sizes = _group_sizes(self._stored["param_groups"])
+            sizes = f"in groups of {stored_sizes} parameters; the live groups have {_group_sizes(live_groups)}"
+            planner.findings.mismatch(self._path, f"stored by position, {sizes}")
+            return do_nothing
+        origins = self._plan_slots(slots, keys)
+        for key in self._stored_group_of.keys() - set(keys):
+            planner.findings.unused(f"{self._path}/state/{key}")
+        settings = [self._plan_group(number, sorted(stored_groups)) for number, stored_groups in enumerate(origins)]
+        extras = self._plan_extras()
+        return lambda: self._load(settings, extras)
+
+    def _load(self, settings: list[Thunk], extras: Thunk) -> None:
+        state_dict = extras()
+        for position, planned in self._states.items():
+            state_dict["state"][position] = {name: thunk() for name, thunk in planned.items()}
+        state_dict["param_groups"] = []
+        start = 0
+        for group_settings, group in zip(settings, self._optimizer.param_groups, strict=True):
+            stop = start + len(group["params"])
+            state_dict["param_groups"].append(group_settings() | {"params": list(range(start, stop))})
+            start = stop
+        optimizers.load_state_dict(self._optimizer, state_dict)
+
+    def _plan_slots(self, slots: list[Slot], keys: list[Key | None]) -> list[set[int]]:
+        """Plans each parameter's state. Returns, for each live group, the stored groups that its parameters were in."""
+        findings = self._planner.findings
+        checkpoint = self._planner.stored
+        # ZeRO keeps state only for this rank's share of the parameters.
+        local_ids = set(map(id, optimizers.parameters(optimizers.local(self._optimizer))))
+        origins: list[set[int]] = [set() for _ in self._optimizer.param_groups]
+        for number, (slot, key) in enumerate(zip(slots, keys, strict=True)):
+            path = f"{self._path}/state/{slot.key(number, self._owner)}"
             if key is None:
-                planner.absent(where)
-            elif problem := self._misfit(slot, key, own):
-                planner.mismatch(where, problem)
-            elif not planner.is_per_rank(own, where):
-                sources[slot.group].add(self.group_of[key])
-                # ZeRO leaves other ranks' parameters alone, and FSDP1 those of which it has no slice here.
-                if (
-                    own is not None
-                    and id(slot.parameter) in local
-                    and not (slot.segment and not slot.parameter.numel())
-                ):
-                    states.setdefault(slot.position, {}).update(self._state(slot, own, where, flat))
-        for spare in self.group_of.keys() - set(keys):
-            planner.unused(f"{self.path}/state/{spare}")
-        groups = [self._settings(number, sorted(found)) for number, found in enumerate(sources)]
-        loose = {key: value for key, value in stored["state"].items() if key not in self.group_of}
-        others = {key: value for key, value in stored.items() if key not in ("state", "param_groups")}
-        extras = planner.rebuild(others | {"state": loose}, self.path) if others or loose else lambda: {"state": {}}
+                findings.absent(path)
+                continue
+            stored = self._stored["state"].get(key)
+            problem = _problem_with_state(stored, self._stored_shapes.get(key), slot.shape)
+            if problem:
+                findings.mismatch(path, problem)
+                continue
+            if checkpoint.is_per_rank(stored):
+                findings.per_rank(path)
+                continue
+            origins[slot.group].add(self._stored_group_of[key])
+            is_empty_fsdp1_slice = slot.segment is not None and slot.parameter.numel() == 0
+            if stored is not None and id(slot.parameter) in local_ids and not is_empty_fsdp1_slice:
+                self._plan_parameter(slot, stored, path)
+        return origins
 
-        def apply() -> None:
-            state = extras()
-            state["state"] |= {n: {key: thunk() for key, thunk in own.items()} for n, own in states.items()}
-            state["param_groups"], first = [], 0
-            for settings, group in zip(groups, optimizer.param_groups, strict=True):
-                state["param_groups"].append(settings() | {"params": list(range(first, first + len(group["params"])))})
-                first += len(group["params"])
-            optimizers.load_state_dict(optimizer, state)
-
-        return apply
-
-    def _settings(self, number: int, sources: list[int]) -> Thunk:
-        """For a live group, given the stored groups that its parameters were in."""
-        live, stored = self.optimizer.param_groups[number], self.stored["param_groups"]
-        path = f"{self.path}/param_groups/{number}"
-        if not live["params"] and number < len(stored) and not stored[number]["params"]:
-            sources = [number]
-        if sources and number not in sources and "initial_lr" in live:
-            self.planner.inexact(f"{path} was group {sources[0]}, and a scheduler's stored rates go by position")
-        return hyperparameters.fit(live, [stored[source] for source in sources], path, self.planner)
-
-    def _match(self) -> list[Key | None] | None:
-        """The stored key for each slot. None if positions have to decide and the groups differ."""
-        keys = list(self.group_of)
-        by_name: dict[str, Key] = {key: key for key in keys if isinstance(key, str)}
-        if owner := self.info.get("module"):
-            in_full: dict[str, Key] = {f"{owner}/{key}": key for key in by_name}
-            # Where the owner is being restored too, another module's parameter of the same name is no match.
-            if owner in map(self.planner.names.component, self.planner.graph.modules):
-                by_name = {name: key for name, key in by_name.items() if "/" in name}
-            by_name |= in_full
-        elif not by_name and (labels := _labels(self.stored["param_groups"])):
-            for spelled in (labels, {_WRAPPERS.sub("", name): key for name, key in labels.items()}):
-                labelled = self._look_up(spelled)
-                if None not in labelled and len(set(labelled)) == len(labelled):
-                    return labelled
-        found = self._look_up(by_name)
-        if by_name and all(slot.names for slot in self.slots) and all(isinstance(key, str) for key in keys):
-            return found
-        sizes = [0] * len(self.optimizer.param_groups)
-        for slot in self.slots:
-            sizes[slot.group] += 1
-        if sizes != [len(group["params"]) for group in self.stored["param_groups"]] or len(keys) != len(found):
-            return found if any(key is not None for key in found) else None
-        # What has no name on one side or the other is paired off in order.
-        taken = set(found)
-        free = (key for key in keys if key not in taken)
-        rest = [next(free) if key is None else None for key in found]
-        return [
-            key if key is not None else spare if isinstance(spare, int) or not slot.names else None
-            for slot, key, spare in zip(self.slots, found, rest, strict=True)
-        ]
-
-    def _look_up(self, by_name: dict[str, Key]) -> list[Key | None]:
-        found: list[Key | None] = []
-        for slot in self.slots:
-            paths = [self.planner.names.stored(f"{path}/{key}") for path, key in slot.names]
-            candidates = (*paths, *(path.rpartition("/")[2] for path in paths))
-            found.append(next((by_name[name] for name in candidates if name in by_name), None))
-        return found
-
-    def _misfit(self, slot: _Slot, key: Key, own: Any) -> str | None:
-        shape, was = slot.shape, self.info.get("shapes", {}).get(key)
-        if own is not None and not isinstance(own, dict | PerRank):
-            return "stored as something other than a dict"
-        if was is None and shape is not None and isinstance(own, dict):
-            was = _other_shape(own, shape)
-        if shape is None or was is None or was == shape:
-            return None
-        return f"stored for a parameter of shape {list(was)}, live {list(shape)}"
-
-    def _state(self, slot: _Slot, own: dict[Any, Any], path: str, flat: dict[Any, torch.Tensor]) -> dict[Any, Thunk]:
-        """Thunks for one parameter's state, each tensor placed as the optimizer would have made it."""
-        planner, shape = self.planner, slot.shape
-        parameter = planner.future(slot.parameter)
-        live = self.live_state.get(slot.parameter, {})
-        group = self.optimizer.param_groups[slot.group]
-        thunks: dict[Any, Thunk] = {}
-        for name, stored in own.items():
-            old = live.get(name)
+    def _plan_parameter(self, slot: Slot, stored_state: dict[Any, Any], path: str) -> None:
+        """Plans one parameter's state, with each tensor placed where the optimizer would have made it."""
+        planner = self._planner
+        parameter = planner.restored_form(slot.parameter)
+        live_state = self._live_state.get(slot.parameter, {})
+        planned = self._states.setdefault(slot.position, {})
+        for name, stored in stored_state.items():
+            live = live_state.get(name)
             if not isinstance(stored, StoredTensor):
-                thunks[name] = planner.rebuild(stored, f"{path}/{name}", like=old, device=parameter.device)
+                planned[name] = planner.plan_value(stored, f"{path}/{name}", like=live, device=parameter.device)
             elif name == "step" and not stored.shape:
-                on_device = group.get("capturable") or group.get("fused")
-                thunks[name] = given(planner.fresh(stored, device=parameter.device if on_device else "cpu"))
-            elif slot.segment and stored.shape == shape:
-                if (slot.position, name) not in flat:
-                    fits = isinstance(old, torch.Tensor) and old.dtype == stored.dtype and old.shape == parameter.shape
-                    flat[slot.position, name] = (
-                        old if fits else torch.zeros_like(parameter.detach(), dtype=stored.dtype)
-                    )
-                planner.tensor(slot.segment.view(flat[slot.position, name]), stored, f"{path}/{name}")
-                thunks[name] = given(flat[slot.position, name])
+                group = self._optimizer.param_groups[slot.group]
+                counts_on_device = group.get("capturable") or group.get("fused")
+                device = parameter.device if counts_on_device else "cpu"
+                planned[name] = planner.plan_value(stored, f"{path}/{name}", device=device)
+            elif slot.segment and stored.shape == slot.shape:
+                if (slot.position, name) not in self._flat_tensors:
+                    self._flat_tensors[slot.position, name] = _flat_target(live, parameter, stored.dtype)
+                flat = self._flat_tensors[slot.position, name]
+                planner.plan_tensor(slot.segment.view(flat), stored, f"{path}/{name}")
+                planned[name] = given(flat)
             else:
-                # State that had its parameter's dtype follows a cast of it, or the next step would fail.
-                cast = planner.cast.get(id(slot.parameter)) == stored.dtype
-                thunks[name] = planner.companion(parameter, old, stored, cast)
-        return thunks
+                planned[name] = planner.plan_parameter_state(slot.parameter, live, stored)
+
+    def _plan_group(self, number: int, origins: list[int]) -> Thunk:
+        """Plans the settings of a live group, given the stored groups that its parameters were in."""
+        live = self._optimizer.param_groups[number]
+        stored_groups = self._stored["param_groups"]
+        path = f"{self._path}/param_groups/{number}"
+        was_empty = number < len(stored_groups) and not stored_groups[number]["params"]
+        if was_empty and not live["params"]:  # With no parameter to go by, it is matched by its position.
+            origins = [number]
+        has_moved = bool(origins) and number not in origins
+        has_scheduler = "initial_lr" in live
+        if has_moved and has_scheduler:
+            note = f"{path} was group {origins[0]}, and a scheduler's stored rates go by position"
+            self._planner.findings.inexact(note)
+        return hyperparameters.plan_settings(live, [stored_groups[origin] for origin in origins], path, self._planner)
+
+    def _plan_extras(self) -> Thunk:
+        """Plans a state dict of whatever the optimizer stored besides its groups and its parameters' state."""
+        extra_state = {key: value for key, value in self._stored["state"].items() if key not in self._stored_group_of}
+        extra_entries = {key: value for key, value in self._stored.items() if key not in ("state", "param_groups")}
+        if not extra_state and not extra_entries:  # Planning an empty dict would count as something that fits.
+            return lambda: {"state": {}}
+        return self._planner.plan_value(extra_entries | {"state": extra_state}, self._path)
 
 
-def _slots(optimizer: torch.optim.Optimizer, graph: ComponentGraph) -> list[_Slot]:
-    slots: list[_Slot] = []
-    names, segments, position = graph.names, graph.segments, 0
-    for group, settings in enumerate(optimizer.param_groups):
-        for parameter in settings["params"]:
-            if id(parameter) in segments:
-                path, parts = segments[id(parameter)]
-                slots += [_Slot(position, group, parameter, [(path, key) for key in p.keys], p) for p in parts]
-            else:
-                slots.append(_Slot(position, group, parameter, names.get(id(parameter), [])))
-            position += 1
-    return slots
+def _problem_with_state(stored: Any, stored_shape: Shape | None, live_shape: Shape | None) -> str | None:
+    """Why a parameter can't take the stored state, or None if it can. A shape is None where it is unknown."""
+    if stored is not None and not isinstance(stored, dict | PerRank):
+        return "stored as something other than a dict"
+    if live_shape is None:
+        return None
+    if stored_shape is None and isinstance(stored, dict):
+        stored_shape = _sign_of_other_shape(stored, live_shape)
+    if stored_shape is None or stored_shape == live_shape:
+        return None
+    return f"stored for a parameter of shape {list(stored_shape)}, live {list(live_shape)}"
 
 
-def _labels(groups: list[dict[str, Any]]) -> dict[str, Key]:
-    """The keys by name, for an optimizer that was given named parameters and stored by position."""
-    return {
-        name: key
-        for group in groups
-        if isinstance(group.get("param_names"), list)
-        for name, key in zip(group["param_names"], group["params"], strict=False)
-        if isinstance(name, str)
-    }
+def _sign_of_other_shape(state: dict[Any, Any], shape: Shape) -> Shape | None:
+    """The shape of a state tensor that can't belong to a parameter of `shape`, if there is one.
 
-
-def _other_shape(state: dict[Any, Any], shape: Shape) -> Shape | None:
-    """In another tool's file only the state can tell that its parameter had another shape than `shape`."""
+    Other tools don't record the shape of a parameter, so its state has to tell.
+    """
     shapes = {name: value.shape for name, value in state.items() if isinstance(value, StoredTensor)}
-    allowed = (shape, ()) if shape in shapes.values() else (shape,)  # NovoGrad's second moment is one number
-    wrong = [other for name, other in shapes.items() if name in _ELEMENTWISE and other not in allowed]
-    if not wrong and "n_iter" not in state and shape not in shapes.values():  # L-BFGS flattens all into one
-        wrong = [other for other in shapes.values() if not set(other) <= {1, *shape}]
-    return wrong[0] if wrong else None
+    any_has_shape = shape in shapes.values()
+    for name, other in shapes.items():
+        is_one_number = any_has_shape and other == ()  # As NovoGrad's second moment is.
+        if name in _ELEMENTWISE and other != shape and not is_one_number:
+            return other
+    is_lbfgs = "n_iter" in state  # It flattens all parameters into one.
+    if any_has_shape or is_lbfgs:
+        return None
+    # Factored state, such as Adafactor's, is still made of the parameter's sizes.
+    for other in shapes.values():
+        if not set(other) <= {1, *shape}:
+            return other
+    return None
 
 
-def _key(name: Name, owner: str | None) -> str:
-    path, key = name
-    return key if path == owner else f"{path}/{key}"
+def _flat_target(live: Any, flat_parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor that holds one kind of state for a flat parameter. A new one is zeroed, as no read fills padding."""
+    if isinstance(live, torch.Tensor) and live.dtype == dtype and live.shape == flat_parameter.shape:
+        return live
+    return torch.zeros_like(flat_parameter.detach(), dtype=dtype)
 
 
-def _cut(state: dict[Any, Any], segment: Segment, parameter: torch.Tensor) -> dict[Any, Any]:
-    """One original parameter's part of a flat parameter's state. Each gets its own `step`, or they would be tied."""
-    return state | {
-        name: segment.view(value) if value.shape == parameter.shape else value.clone()
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
+def _segment_state(state: dict[Any, Any], segment: Segment, flat_parameter: torch.Tensor) -> dict[Any, Any]:
+    """One original parameter's part of the state of a flat parameter."""
+    part = dict(state)
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if value.shape == flat_parameter.shape:
+            part[name] = segment.view(value)
+        else:  # Each part gets its own `step`, or they would be stored as tied.
+            part[name] = value.clone()
+    return part
 
 
 def _class_name(optimizer: torch.optim.Optimizer) -> str:
     return type(optimizers.local(optimizer)).__qualname__
 
 
-def _is_usual(state: Any, optimizer: torch.optim.Optimizer | None = None) -> bool:
-    """Whether a state dict has torch's layout."""
-    if not (isinstance(state, dict) and isinstance(state.get("state"), dict)):
+def _group_sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
+
+
+def _has_torch_layout(state_dict: Any) -> bool:
+    if not isinstance(state_dict, dict) or not isinstance(state_dict.get("state"), dict):
         return False
-    groups = state.get("param_groups")
-    if not (
-        isinstance(groups, list) and all(isinstance(g, dict) and isinstance(g.get("params"), list) for g in groups)
-    ):
+    groups = state_dict.get("param_groups")
+    if not isinstance(groups, list):
         return False
-    if optimizer is None:
-        return all(isinstance(key, str | int) for group in groups for key in group["params"])
-    return [len(group["params"]) for group in groups] == [len(group["params"]) for group in optimizer.param_groups]
+    return all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in groups)
+
+
+def _mirrors_groups(state_dict: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a live optimizer's state dict is laid out as torch's are. If not, it is treated as any other object."""
+    if not _has_torch_layout(state_dict):
+        return False
+    return _group_sizes(state_dict["param_groups"]) == _group_sizes(optimizer.param_groups)
+
+
+def _has_usable_keys(stored: Any) -> bool:
+    """Whether a stored value is laid out as torch's state dicts are, with a name or a number for each parameter."""
+    if not _has_torch_layout(stored):
+        return False
+    return all(isinstance(key, str | int) for group in stored["param_groups"] for key in group["params"])

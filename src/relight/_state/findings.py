@@ -1,0 +1,170 @@
+"""Collects what a restore finds as it compares a checkpoint with the live state, and words it for the user."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from relight._base.errors import StateMismatchError
+from relight._base.text import shorten
+from relight._base.tree import Node, Opaque
+from relight._source.source import Source
+from relight._source.stored_tensors import StoredTensor
+from relight._state.report import Restored
+
+_WIDEST_PATH_COLUMN = 60
+
+
+class _Problem(NamedTuple):
+    path: str
+    description: str
+
+
+class Findings:
+    """Everything that one rank has to tell the user about one restore. It ends as an error or as a `Restored`.
+
+    A finding has one of three weights. A problem means that a live value stays as it is, and fails a strict restore.
+    An inexactness fails nothing, but the run won't go on bit for bit. A note is only information.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._problems: list[_Problem] = []
+        self._missing: list[str] = []
+        self._unexpected: list[str] = []
+        self._first_ranks_buffers: list[str] = []
+        self._notes: list[str] = []
+        self._advice: list[str] = []
+        self._exact = True
+        self._anything_fits = False
+
+    # What planners and adapters report.
+
+    def fits(self) -> None:
+        """Records that some value fits. Even a restore that isn't strict fails if none does."""
+        self._anything_fits = True
+
+    def mismatch(self, path: str, problem: str) -> None:
+        """Records the problem that keeps the live value at `path` from being restored."""
+        self._problems.append(_Problem(path, problem))
+        self._missing.append(path)
+
+    def differs(self, path: str, stored: Any, live: str) -> None:
+        """Records the problem that `stored` is another kind of thing than the one that `live` describes."""
+        self.mismatch(path, difference(stored, live))
+
+    def absent(self, path: str) -> None:
+        """Records the problem that the checkpoint has nothing for a live value."""
+        self.mismatch(path, "not in the checkpoint")
+
+    def per_rank(self, path: str) -> None:
+        """Records the problem that each rank stored its own value, and the number of ranks has changed since."""
+        ranks = self._source.world_size
+        self.mismatch(path, f"differs between the {ranks} ranks that saved it, and can't be split anew")
+        self.advise(f"Resume on {ranks} ranks, or leave that out and read it with relight.load(path, rank=).")
+
+    def unused(self, path: str) -> None:
+        """Records a stored value that nothing here takes. It becomes a problem if no other rank takes it either."""
+        self._unexpected.append(path)
+
+    def unfilled(self, path: str, reason: str) -> None:
+        """Records a live value that the checkpoint isn't meant to hold. It is missing, but that is no problem."""
+        self._missing.append(path)
+        self.inexact(f"{path} {reason}")
+
+    def first_ranks_buffer(self, path: str) -> None:
+        """Records a buffer that differed between ranks and takes rank 0's value. All of them share one note."""
+        self._first_ranks_buffers.append(path)
+
+    def inexact(self, note: str) -> None:
+        """Records why training won't go on exactly as it would have."""
+        self._exact = False
+        self._notes.append(note)
+
+    def note(self, note: str) -> None:
+        """Records something that the user should know, though the restore is still exact."""
+        self._notes.append(note)
+
+    def advise(self, advice: str) -> None:
+        """Adds a sentence to the error, should there be one."""
+        if advice not in self._advice:
+            self._advice.append(advice)
+
+    # How the restorer concludes.
+
+    @property
+    def missing(self) -> Sequence[str]:
+        return self._missing
+
+    @property
+    def unexpected(self) -> Sequence[str]:
+        return self._unexpected
+
+    def why_inexact(self) -> str | None:
+        """The notes in one line, or None if the restore is exact."""
+        return None if self._exact else shorten(self._notes)
+
+    def note_first_ranks_buffers(self) -> None:
+        """Writes the one note about all the buffers that were passed to `first_ranks_buffer`."""
+        if self._first_ranks_buffers:
+            self.inexact(f"buffers that differed between ranks are rank 0's: {shorten(self._first_ranks_buffers)}")
+
+    def narrow_unexpected(self, taken_by_no_rank: list[str]) -> None:
+        """Replaces the stored paths that this rank doesn't take with those that no rank takes."""
+        self._unexpected = taken_by_no_rank
+
+    def raise_unless_acceptable(self, strict: bool) -> None:
+        """Raises a `StateMismatchError` that lists every problem, unless the restore may go on in spite of them."""
+        if not self._problems and not self._unexpected:
+            return
+        if strict:
+            raise self._error("Pass strict=False to load what fits, or rename= if a module has moved.")
+        if not self._anything_fits:
+            raise self._error("Nothing at all fits. Check the path, or pass rename= if names have changed.")
+
+    def accept_problems(self) -> None:
+        """Turns each problem into a note, for a restore that goes on in spite of them."""
+        for problem in self._problems:
+            self.inexact(f"{problem.path}: {problem.description}")
+        if self._unexpected:
+            self.inexact(f"not in the live state: {shorten(self._unexpected)}")
+
+    def report(self) -> Restored:
+        return Restored(
+            step=self._source.step or 0,
+            epoch=self._source.epoch or 0,
+            path=self._source.path,
+            missing=self._missing,
+            unexpected=self._unexpected,
+            exact=self._exact,
+            notes=self._notes,
+        )
+
+    def _error(self, last_line: str) -> StateMismatchError:
+        problems = self._problems + [_Problem(path, "not in the live state") for path in self._unexpected]
+        width = min(max(len(problem.path) for problem in problems), _WIDEST_PATH_COLUMN)
+        lines = [f"{self._source.path} does not fit the live state. Nothing was changed."]
+        lines += [f"  {problem.path:{width}}  {problem.description}" for problem in problems]
+        lines += self._advice
+        lines.append(last_line)
+        return StateMismatchError("\n".join(lines))
+
+
+def difference(stored: Any, live: str) -> str:
+    """Words a difference in kind, as in "stored a list, live a module"."""
+    return f"stored {summary(stored)}, live {live}"
+
+
+def summary(value: Any) -> str:
+    """A few words for the kind of a stored or live value, such as "a float32 tensor"."""
+    if isinstance(value, StoredTensor | torch.Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor"
+    if isinstance(value, Node):
+        if value.kind in ("sparse", "quantized", "nested"):
+            return f"a {value.name} tensor"
+        return value.name
+    if isinstance(value, Opaque):
+        return f"a pickled {value.name}"
+    if value is None:
+        return "None"
+    return f"a {type(value).__name__}"
