@@ -25,7 +25,7 @@ from benchmarks import report
 from relight._api.adapter_table import ADAPTERS
 from relight._base.checksums import BLOCK_SIZE, DIGEST_SIZE, digest
 from relight._base.tree import Node, walk
-from relight._native import commits, committer, partitioner, schema, stager
+from relight._native import agreement, commits, committer, partitioner, schema, stager
 from relight._native.file_packer import pack
 from relight._native.reader import NativeSource
 from relight._ranks.world import group_ranks
@@ -103,12 +103,7 @@ class Coordinator:
 
 def save(folder, size):
     """The rounds of `Stager.stage` and `commit`."""
-    first, label = (
-        Coordinator(),
-        committer.Label(
-            attempt=schema.new_attempt(), sequence=1, step=1000, epoch=0, metrics={}, config=b"null", history=[]
-        ),
-    )
+    first, attempt, label = Coordinator(), schema.new_attempt(), committer.Label(step=1000, epoch=0)
     everyone, trees, catalogs, geometries, seen = set(range(size)), [], [], [], {}
     for rank in range(size):
         captured = captured_by(rank, size)
@@ -116,36 +111,39 @@ def save(folder, size):
         trees.append([True, {name: digest(tree) for name, tree in captured.trees.items()}])
         catalogs.append(seen.setdefault(catalog := msgspec.msgpack.encode(inventory.catalog), catalog))
         geometries.append(msgspec.msgpack.encode(inventory.geometries))
-    _, holders = first.decide("every", trees, lambda messages: stager.judge_trees(messages, [0] * size))
+    _, holders = first.decide("every", trees, lambda messages: agreement.judge_trees(messages, [0] * size))
     geometries = first.decide("first", geometries, list)
-    reply = first.decide_on_distinct("first", catalogs, lambda distinct: stager.judge_catalogs(distinct, geometries))
+    reply = first.decide_on_distinct("first", catalogs, lambda distinct: agreement.judge_catalogs(distinct, geometries))
     with first.working("first"):
         plan = msgspec.msgpack.decode(reply, type=partitioner.Partition)
 
     reports, receipts, data_files = [], [], 0
     for rank in range(size):
         captured = captured_by(rank, size)
-        reports.append(seen.setdefault(text := msgspec.msgpack.encode(stager._report(captured, plan.checked)), text))
+        reports.append(
+            seen.setdefault(text := msgspec.msgpack.encode(agreement.box_digests(captured, plan.checked)), text)
+        )
         files = []
         for packed in pack(
-            captured, partitioner.own_parts(captured, plan.layout, rank, everyone), (), stager._FILE_SIZE
+            captured, partitioner.own_parts(captured, plan.layout, rank, everyone), (), stager.FILE_SIZE
         ):
-            name = schema.data_name(packed.component, label.attempt, rank, len(files), False)
+            name = schema.data_name(packed.component, attempt, rank, len(files), False)
             digests = bytes(DIGEST_SIZE * math.ceil(packed.size / BLOCK_SIZE))
             files.append(schema.File(name, packed.size, digests, packed.chunks))
         own = {
             name: tree for name, tree in captured.trees.items() if partitioner.holder_for(holders[name], rank) == rank
         }
         index = committer.encode_index(own, files)
-        Path(folder.path_of(schema.index_name(label.attempt, rank))).write_bytes(index)
+        Path(folder.path_of(schema.index_name(attempt, rank))).write_bytes(index)
         receipts.append([len(index), digest(index).hex(), sum(file.size for file in files)])
         data_files += len(files)
-    assert not first.decide_on_distinct("every", reports, stager.judge_reports)
+    assert not first.decide_on_distinct("every", reports, agreement.judge_digests)
 
-    receipts = first.decide("every", receipts, lambda messages: dict(enumerate(messages)))
+    receipts = first.decide("every", receipts, lambda sent: dict(enumerate(map(committer.Receipt._make, sent))))
     staged = stager.Staged([], None, {}, holders, plan.layout, False)
     with folder.lock() as lock, first.working("every"):
-        commit = committer._publish(staged, label, committer.Destination(folder, [0] * size, lock), receipts, False)
+        to = committer.Destination(folder=folder, leaders=[0] * size, lock=lock, attempt=attempt, sequence=1)
+        commit = committer.publish_root(staged, label, to, receipts)
     assert 0 < commit.root.size - 12 * sum(map(math.prod, shapes().values())) < size << 20
     return {
         "first save, s": first.seconds.total(),

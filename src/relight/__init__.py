@@ -24,7 +24,9 @@ from relight._base.errors import (
 if TYPE_CHECKING:
     from relight._api.checkpoint import Checkpoint, list_checkpoints, open
     from relight._api.convert import Converted, convert
-    from relight._api.functions import load, register, restore, save, trainable
+    from relight._api.registration import register, trainable
+    from relight._api.restore import load, restore
+    from relight._api.save import save
     from relight._base.tree import Opaque
     from relight._data.dataloader import DataLoader
     from relight._data.resumable import resumable
@@ -40,10 +42,13 @@ __all__ = [
     "resumable", "save", "trainable",
 ]  # fmt: skip
 
+# The module that each name is loaded from.
 _HOMES = {
     "_api.checkpoint": ("Checkpoint", "list_checkpoints", "open"),
     "_api.convert": ("Converted", "convert"),
-    "_api.functions": ("load", "register", "restore", "save", "trainable"),
+    "_api.registration": ("register", "trainable"),
+    "_api.restore": ("load", "restore"),
+    "_api.save": ("save",),
     "_base.tree": ("Opaque",),
     "_data.dataloader": ("DataLoader",),
     "_data.resumable": ("resumable",),

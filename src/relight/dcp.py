@@ -20,12 +20,12 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 
-from relight._api import labels
-from relight._api.adapter_table import ADAPTERS
 from relight._api.checkpoint import StorageOptions, find, source_of
-from relight._api.functions import log_saved, write_checkpoint
+from relight._api.saver import Saver, SaveRequest
+from relight._api.single_folder import SingleFolder
 from relight._base.boxes import Box
 from relight._base.errors import CheckpointWarning, StorageError
+from relight._base.text import shorten
 from relight._base.tree import PerRank, walk
 from relight._foreign.component_names import with_int_keys
 from relight._foreign.pickles.plain_tree import plain
@@ -33,11 +33,12 @@ from relight._foreign.tools.dcp import nested
 from relight._integrations import dcp_keys
 from relight._integrations.lost_classes import lost_classes, picklable, warn_of_lost_classes
 from relight._native.commits import Commit
+from relight._native.committer import Label
+from relight._native.stager import SaveSettings
 from relight._ranks.world import DEFAULT_TIMEOUT, World, checked_timeout
 from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state import values
-from relight._state.capture import capture
 from relight._state.components import components_of
 from relight._storage import Location, locate
 from relight._torch import devices
@@ -47,6 +48,8 @@ __all__ = ["Reader", "Writer"]
 
 
 class _Storage:
+    """What the writer and the reader share: a path that DCP may replace with its `checkpoint_id`."""
+
     def __init__(self, path: Location | None, storage_options: StorageOptions) -> None:
         self._storage_options = storage_options
         self._path: Location | None = None
@@ -80,7 +83,21 @@ class _Orders(NamedTuple):
 
 
 class Writer(_Storage, StorageWriter):
-    """Writes a relight checkpoint at `path`, or at `checkpoint_id=`. One that is there is replaced atomically."""
+    """A `storage_writer` for `dcp.save` and `dcp.async_save` that writes a relight checkpoint.
+
+    A checkpoint that is already there is replaced atomically. Top-level `step` and `epoch` become the checkpoint's.
+
+    Args:
+        path: A folder or a bucket's URL. It may be left out if DCP is given `checkpoint_id=`.
+        compress: Whether to compress the files, without loss.
+        timeout: How many seconds to wait for another rank, its write included.
+        storage_options: Credentials and other settings for a bucket.
+
+    Example:
+        import torch.distributed.checkpoint as dcp
+
+        dcp.save({"model": model, "step": 500}, storage_writer=relight.dcp.Writer("checkpoints/warm"))
+    """
 
     def __init__(
         self,
@@ -91,7 +108,8 @@ class Writer(_Storage, StorageWriter):
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(path, storage_options)
-        self._compress, self._timeout = compress, checked_timeout(timeout)
+        self._compress = compress
+        self._timeout = checked_timeout(timeout)
         self._items: list[WriteItem] | None = None
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
@@ -100,7 +118,7 @@ class Writer(_Storage, StorageWriter):
             raise ValueError("The ranks commit one checkpoint together, so use_collectives=False can't be used.")
 
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
-        # Before DCP drops what several ranks have: the engine shares that out, and keeps each rank's if they differ.
+        # DCP is about to drop the items that several ranks have. We need them all, in case their values differ.
         self._items = list(plan.items) if plan.usable else None
         return dataclasses.replace(plan, storage_data=dist.get_rank() if dist.is_initialized() else 0)
 
@@ -110,32 +128,38 @@ class Writer(_Storage, StorageWriter):
         return [dataclasses.replace(plan, storage_data=orders) for plan in plans]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> torch.futures.Future[list[WriteResult]]:
-        began, orders = time.perf_counter(), plan.storage_data
+        began = time.perf_counter()
+        orders: _Orders = plan.storage_data
         folder = locate(self._location(), self._storage_options)
         with World.among(orders.members, orders.session, self._timeout).meet("save") as meeting:
             state = {name: with_int_keys(part) for name, part in _planned_state(self._items, planner).items()}
-            counts = {key: state.get(key) for key in ("step", "epoch")}
-            facts: dict[str, Any] = {k: n if type(n) is int and n >= 0 else None for k, n in counts.items()}
-            facts |= {"metrics": {}, "config": labels.encode_config(None), "history": []}
-            state = dcp_keys.with_parts_marked(state, orders.uneven) if orders.uneven else state
-            captured = capture(components_of(state, changing=False), ADAPTERS)
-            size = write_checkpoint(captured, folder, facts, meeting, self._compress)
-        log_saved(folder, size, began)
+            label = Label(step=_count_in(state, "step"), epoch=_count_in(state, "epoch"))
+            if orders.uneven:
+                state = dcp_keys.with_parts_marked(state, orders.uneven)
+            components = components_of(state, changing=False)
+        request = SaveRequest(components=components, label=label, is_live=False, began=began)
+        Saver(SaveSettings(compress=self._compress)).save(request, SingleFolder(folder), meeting)
         return _finished([])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """Nothing is left to do: `write_data` returns when the ranks have committed."""
 
 
+def _count_in(state: dict[str, Any], key: str) -> int | None:
+    count = state.get(key)
+    return count if type(count) is int and count >= 0 else None
+
+
 def _planned_state(items: list[WriteItem] | None, planner: Any) -> dict[str, Any]:
-    """This rank's values, nested again. Tensors are as the planner resolves them; it would pickle the rest."""
+    """This rank's values, nested again. Only tensors go through the planner, which would pickle anything else."""
     if not hasattr(planner, "state_dict"):
         raise TypeError(f"{type(planner).__name__} has no state_dict to save from. Derive it from DefaultSavePlanner.")
     if items is None:  # a planner that caches its plans leaves out an unchanged one
         items = create_default_local_save_plan(planner.state_dict, planner.is_coordinator).items
     flat: dict[str, Any] = {}
     for item in items:
-        key, data = item.index.fqn, item.tensor_data
+        key = item.index.fqn
+        data = item.tensor_data
         if data is None:
             flat[key] = planner.lookup_object(item.index)
             continue
@@ -150,7 +174,18 @@ def _planned_state(items: list[WriteItem] | None, planner: Any) -> dict[str, Any
 
 
 class Reader(_Storage, StorageReader):
-    """Reads the checkpoint at `path`, or at `checkpoint_id=`, in any format that relight reads."""
+    """A `storage_reader` for `dcp.load` that reads a checkpoint of any format, from any number of ranks.
+
+    Args:
+        path: Any path that `relight.restore` takes. It may be left out if DCP is given `checkpoint_id=`.
+        storage_options: Credentials and other settings for a bucket.
+
+    Example:
+        import torch.distributed.checkpoint as dcp
+
+        relight.save({"model": model}, "checkpoints/warm")
+        dcp.load({"model": model}, storage_reader=relight.dcp.Reader("checkpoints/warm"))
+    """
 
     def __init__(self, path: Location | None = None, *, storage_options: StorageOptions = None) -> None:
         super().__init__(path, storage_options)
@@ -158,15 +193,19 @@ class Reader(_Storage, StorageReader):
     def read_metadata(self) -> Metadata:
         found = find(self._location(), self._storage_options)
         self._attempt = found.root.attempt if isinstance(found, Commit) else None
-        self._source = source = source_of(found)
+        source = source_of(found)
+        self._source = source
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         contents = source.contents(rank if source.world_size == size else None)
-        own, ours = _by_key(contents), {}
-        if source.has_own_keys:
-            own, ours = _by_key(plain(contents)), _by_key({name: source.tree(name) for name in source.components})
-        self._stored = {key: value for key, (_, value) in (ours | own).items()}
-        entries = [{key: _describe(value) for key, (_, value) in each.items()} for each in (own, ours)]
-        return Metadata(dcp_keys.Entries(*entries), {key: path for key, (path, _) in own.items()})
+        if source.has_own_keys:  # It answers to relight's names for its parts as well.
+            own = _by_key(plain(contents))
+            aliases = _by_key({name: source.tree(name) for name in source.components})
+        else:
+            own = _by_key(contents)
+            aliases = {}
+        self._stored = {key: value for key, (_, value) in (aliases | own).items()}
+        entries = dcp_keys.Entries(_describe_all(own), _describe_all(aliases))
+        return Metadata(entries, {key: path for key, (path, _) in own.items()})
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """`read_metadata` has opened the checkpoint."""
@@ -180,10 +219,8 @@ class Reader(_Storage, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
-        source, stored = (
-            self._source,
-            {item.storage_index.fqn: self._stored[item.storage_index.fqn] for item in plan.items},
-        )
+        source = self._source
+        stored = {item.storage_index.fqn: self._stored[item.storage_index.fqn] for item in plan.items}
         if differing := [key for key, value in stored.items() if any(isinstance(v, PerRank) for _, v in walk(value))]:
             _warn(source, "these differed between the ranks that saved them, and are the first one's", differing)
         tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
@@ -218,11 +255,16 @@ class Reader(_Storage, StorageReader):
 
 
 def _by_key(tree: Any) -> dict[str, tuple[dcp_keys.Path, Any]]:
+    """Each leaf of a stored tree and its path, by the dotted key that DCP would give it."""
     return {".".join(map(str, path)): (path, value) for path, value in dcp_keys.leaves(tree) if path}
 
 
 def _first(value: Any) -> Any:
     return value.first if isinstance(value, PerRank) else value
+
+
+def _describe_all(leaves: dict[str, tuple[dcp_keys.Path, Any]]) -> dict[str, Any]:
+    return {key: _describe(value) for key, (_, value) in leaves.items()}
 
 
 def _describe(value: Any) -> Any:
@@ -235,7 +277,7 @@ def _describe(value: Any) -> Any:
 
 
 def _warn(source: Source, what: str, keys: list[str]) -> None:
-    warnings.warn(f"{source.path}: {what}: {', '.join(list(dict.fromkeys(keys))[:8])}.", CheckpointWarning, 3)
+    warnings.warn(f"{source.path}: {what}: {shorten(dict.fromkeys(keys))}.", CheckpointWarning, 3)
 
 
 def _finished(result: Any) -> torch.futures.Future[Any]:

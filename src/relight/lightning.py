@@ -5,27 +5,26 @@ import importlib.util
 import io
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 
 from relight._api import labels
-from relight._api.adapter_table import ADAPTERS
-from relight._api.checkpoint import StorageOptions, find, source_of
-from relight._api.functions import log_saved, stage_checkpoint
+from relight._api.checkpoint import StorageOptions, open_source
+from relight._api.saver import Saver, SaveRequest
 from relight._base.errors import StateMismatchError
 from relight._foreign.pickles.plain_tree import plain
 from relight._foreign.tools.lightning import LISTS, VERSION_KEY
 from relight._integrations import lightning_keys, lightning_paths
-from relight._integrations.backlog import Backlog
 from relight._integrations.lost_classes import lost_classes, picklable, warn_of_lost_classes
-from relight._native.stager import SaveSettings, Stager
+from relight._native.committer import Label
+from relight._native.stager import SaveSettings
 from relight._ranks.world import World
 from relight._source.source import Source
 from relight._state import values
-from relight._state.components import capture_run, components_of
+from relight._state.components import components_of
 from relight._state.restore_options import as_device
 from relight._storage import Folder, Location, locate
 
@@ -40,27 +39,45 @@ _PLUGINS = {"lightning": "lightning.fabric.plugins", "lightning_fabric": "lightn
 class CheckpointIO:
     """A plugin for `Trainer(plugins=...)` and `Fabric(plugins=...)`. Each `.ckpt` path becomes a relight checkpoint.
 
-    With `background`, what `ModelCheckpoint` saves is written behind training. Any other save is durable on return.
+    Lightning still decides when to save and what to keep. A save that doesn't come from `ModelCheckpoint` is durable
+    on return.
+
+    Args:
+        background: Whether what `ModelCheckpoint` saves is written behind training.
+        compress: Whether to compress the files, without loss.
+        storage_options: Credentials and other settings for a bucket.
+
+    Example:
+        import lightning
+
+        trainer = lightning.Trainer(plugins=[relight.lightning.CheckpointIO()])
     """
 
     def __init__(self, *, background: bool = True, compress: bool = False, storage_options: StorageOptions = None):
         _register_as_plugin()
-        self._background, self._compress, self._storage_options = background, compress, storage_options
-        self._backlog = Backlog(compress)
+        self._background = background
+        self._compress = compress
+        self._storage_options = storage_options
+        self._saver = _background_saver(compress)
 
     def save_checkpoint(self, checkpoint: Mapping[str, Any], path: Location, storage_options: Any = None) -> None:
+        """Saves Lightning's dict `checkpoint` at `path`. `storage_options` replace the plugin's for this save."""
         folder = locate(path, self._storage_options if storage_options is None else storage_options)
-        if self._background and _is_scheduled(sys._getframe()):
-            self._backlog.save(folder.location, lambda stager: _stage(checkpoint, folder, stager))
-        else:
-            self._backlog.wait()
-            _stage(checkpoint, folder, Stager(SaveSettings(compress=self._compress)))()
+        saver = self._saver
+        if not (self._background and _is_scheduled(sys._getframe())):
+            self._saver.wait()
+            saver = Saver(SaveSettings(compress=self._compress))
+        meeting = World(collective=False).meet("save")  # Lightning calls the plugin on one rank.
+        saver.save(_request(checkpoint, folder), lightning_paths.CheckpointPath(folder), meeting)
 
     def load_checkpoint(
         self, path: Location, map_location: torch.device | str | None = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Reads ours and Lightning's own. No code in a checkpoint is run, whatever `weights_only` is."""
-        self._backlog.wait()
+        """Reads the checkpoint at `path`, ours or Lightning's own, with its tensors on `map_location`.
+
+        No code in a checkpoint is run, whatever `weights_only` is.
+        """
+        self._saver.wait()
         source, stored = _open(path, self._storage_options)
         # The Trainer doesn't use these, and `load_from_checkpoint` has its own check.
         used = {key: value for key, value in stored.items() if key not in lightning_keys.HYPERPARAMETERS}
@@ -69,29 +86,46 @@ class CheckpointIO:
         return checkpoint
 
     def remove_checkpoint(self, path: Location) -> None:
-        """Takes effect once the saves before it are durable."""
+        """Deletes the checkpoint at `path`, once the saves before this call are durable."""
         folder = locate(path, self._storage_options)
-        self._backlog.remove(folder.location, lambda: lightning_paths.remove(folder))
+        self._saver.after_saves(folder.location, lambda: lightning_paths.remove(folder))
 
     def wait(self) -> None:
         """Returns once every save is durable, or raises its error."""
-        self._backlog.wait()
+        self._saver.wait()
 
     def teardown(self) -> None:
         """Waits, and gives up the snapshots' memory. The Trainer calls it at the end of `fit`."""
-        self._backlog.close()
+        try:
+            self._saver.wait()
+        finally:
+            self._saver.release()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_backlog": None}
+        return {**vars(self), "_saver": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _backlog=Backlog(state["_compress"]))
+        vars(self).update(state, _saver=_background_saver(state["_compress"]))
 
 
 def load_from_checkpoint(
     cls: type[M], path: Location, /, *, storage_options: StorageOptions = None, **kwargs: Any
 ) -> M:
-    """`cls.load_from_checkpoint(path, **kwargs)` for a checkpoint of ours, which that method can't open."""
+    """Does what `cls.load_from_checkpoint` does, for a checkpoint of ours, which that method can't open.
+
+    Args:
+        cls: A `LightningModule` or `LightningDataModule` class.
+        path: The checkpoint. It may also be a file that Lightning wrote.
+        storage_options: Credentials and other settings for a bucket.
+        **kwargs: What Lightning's own method takes, such as new values for hyperparameters.
+
+    Raises:
+        StateMismatchError: A hyperparameter was code, of which only the name is stored. Pass it as a keyword.
+
+    Example:
+        def load(module_class, path):
+            return relight.lightning.load_from_checkpoint(module_class, path, map_location="cpu")
+    """
     source, stored = _open(path, storage_options)
     stored = {key: value for key, value in stored.items() if key not in LISTS}
     loadable: Any = cls
@@ -115,7 +149,7 @@ def load_from_checkpoint(
 
 
 def _register_as_plugin() -> None:
-    """With those of the packages that the script has imported, since importing one takes seconds."""
+    """Makes Lightning accept `CheckpointIO`. It prefers a package that is imported, since an import takes seconds."""
     packages = [name for name in _PLUGINS if name in sys.modules] or list(filter(importlib.util.find_spec, _PLUGINS))
     if not packages:
         raise ImportError("relight.lightning needs Lightning: pip install lightning")
@@ -134,38 +168,29 @@ def _is_scheduled(frame: FrameType | None) -> bool:
     return frame is not None and frame.f_code.co_qualname == "ModelCheckpoint._save_checkpoint"
 
 
-def _stage(checkpoint: Mapping[str, Any], folder: Folder, stager: Stager) -> Callable[[], None]:
+def _background_saver(compress: bool) -> Saver:
+    # `ModelCheckpoint` saves "last" straight after the best, and shouldn't have to wait for the disk in between.
+    return Saver(SaveSettings(snapshot=True, compress=compress), snapshots=2)
+
+
+def _request(checkpoint: Mapping[str, Any], folder: Folder) -> SaveRequest:
     began = time.perf_counter()
-    layout, origin = lightning_keys.to_components(checkpoint, folder.location)
-    components = components_of(layout.parts, changing=False)
-    facts = {
-        "step": layout.step,
-        "epoch": layout.epoch,
-        "metrics": labels.metrics_of(layout.metrics),
-        "config": labels.encode_config(layout.config),
-        "history": [],
-        "origin": origin,
-    }
-    # Lightning calls the plugin on one rank.
-    world, stand_in = World(collective=False), lightning_paths.stand_in(folder)
-    commit = stage_checkpoint(
-        capture_run(components, ADAPTERS, world), stand_in or folder, facts, world.meet("save"), stager
+    arrangement, origin = lightning_keys.to_components(checkpoint, folder.location)
+    label = Label(
+        step=arrangement.step,
+        epoch=arrangement.epoch,
+        metrics=labels.metrics_of(arrangement.metrics),
+        config=labels.encode_config(arrangement.config),
+        origin=origin,
     )
-
-    def write() -> None:
-        size = commit()
-        if stand_in:
-            lightning_paths.take_place(stand_in, folder)
-        log_saved(folder, size, began)
-
-    return write
+    return SaveRequest(components=components_of(arrangement.parts, changing=False), label=label, began=began)
 
 
 def _open(path: Location, storage_options: StorageOptions) -> tuple[Source, dict[str, Any]]:
     """The dict that Lightning saved, with its tensors unread."""
     folder = locate(path, storage_options)
     chosen = lightning_paths.whole(folder)
-    source = source_of(find(path if chosen is folder else chosen.location, storage_options))
+    source = open_source(path if chosen is folder else chosen.location, storage_options)
     if not source.has_own_keys:
         stored = lightning_keys.from_components(source.contents(0), source.origin())
     elif not isinstance(stored := plain(source.contents()), dict):

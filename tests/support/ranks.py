@@ -33,7 +33,8 @@ PRELOADED = [
     "torch.distributed.fsdp",
     "torch.distributed.tensor.parallel",
     "relight._run.checkpointer",
-    "relight._api.functions",
+    "relight._api.restore",
+    "relight._api.save",
     "relight.distributed",
 ]
 GRACE = 1.0  # Seconds that the others get to report, once one rank of `run` has failed.

@@ -21,6 +21,7 @@ from relight._state.capture import DECODERS, Captured, TensorEncoder
 from relight._state.component_graph import ComponentGraph
 from relight._torch import dtypes
 
+# The attributes of a `Source` that are copied to every rank.
 _FACTS = (
     "format",
     "path",
@@ -48,8 +49,13 @@ def broadcast_source(open_source: Callable[[], Source], meeting: Meeting) -> Sou
 
 
 class _Remote(StoredTensor):
+    """A tensor in rank 0's checkpoint, which the other ranks know only by a number."""
+
     def __init__(self, number: int, dtype: str, shape: list[int], device: str) -> None:
-        self.number, self.dtype, self.shape, self.device = number, dtypes.BY_NAME[dtype], tuple(shape), device
+        self.number = number
+        self.dtype = dtypes.BY_NAME[dtype]
+        self.shape = tuple(shape)
+        self.device = device
 
     def boxes(self) -> Sequence[Box]:
         return [Box.whole(self.shape)]
@@ -59,15 +65,21 @@ class _Remote(StoredTensor):
 
 
 class _Broadcast(Source):
-    """In each round, every rank asks for one thing or for nothing, and rank 0 answers each in turn."""
+    """The checkpoint as each rank sees it, rank 0 included.
+
+    In each round of the meeting, every rank asks one question or none, and rank 0 sends each its answer through a
+    pipe. `finish` goes on with rounds until no rank has a question left.
+    """
 
     def __init__(self, source: Source | None, meeting: Meeting) -> None:
         super().__init__()
         self._server = _Server(source) if source else None
-        self._meeting, self._pipe = meeting, BytePipe(meeting)
+        self._meeting = meeting
+        self._pipe = BytePipe(meeting)
         self._tensors: dict[int, _Remote] = {}
         self._answers: dict[Any, Any] = {}
-        self._broken, self.path = False, "the checkpoint"
+        self._broken = False
+        self.path = "the checkpoint"  # until the facts have come
         vars(self).update(self._ask("facts"))
         self.finish()
 
@@ -94,7 +106,8 @@ class _Broadcast(Source):
                 size += slab.numel * stored.dtype.itemsize
                 if size >= SLAB // 2:
                     self._fetch(batch)
-                    batch, size = [], 0
+                    batch = []
+                    size = 0
         if batch:
             self._fetch(batch)
 
@@ -110,14 +123,20 @@ class _Broadcast(Source):
                 request.target.copy_(view)
 
     def _ask(self, *question: Any) -> Any:
+        """The tree that a method of rank 0's source returns. `question` is its name, and then its arguments."""
+
         def tensor(name: str, *facts: Any) -> _Remote:
             number = int(name)
-            return self._tensors.get(number) or self._tensors.setdefault(number, _Remote(number, *facts))
+            if number not in self._tensors:
+                self._tensors[number] = _Remote(number, *facts)
+            return self._tensors[number]
 
         def real(value: Any) -> Any:
             if isinstance(value, Node) and value.kind in ("ndarray", "npscalar") and isinstance(value.state, bytes):
                 return values.build(value, None, self.path).copy()
-            return PerRank(value.state) if isinstance(value, Node) and value.kind == "per_rank" else value
+            if isinstance(value, Node) and value.kind == "per_rank":
+                return PerRank(value.state)
+            return value
 
         if question not in self._answers:
             text = self._round(list(question)).numpy().tobytes()
@@ -140,6 +159,7 @@ class _Broadcast(Source):
             raise
 
     def _gather(self, asked: list[Any], questions: list[Any]) -> bool:
+        """On rank 0, puts what was `asked` into `questions`, and returns whether there is anything to answer."""
         assert self._server
         questions += asked
         if not any(asked):
@@ -147,15 +167,18 @@ class _Broadcast(Source):
         return any(asked)
 
     def _serve(self, server: "_Server", questions: list[Any]) -> Any:
+        """On rank 0, sends the other ranks their answers, and returns its own."""
         askers: dict[str, list[int]] = {}
         for rank, question in enumerate(questions):
             if question:
                 askers.setdefault(json.dumps(question), []).append(rank)
-        own, waiting = None, {rank for rank, question in enumerate(questions) if question and rank}
+        own = None
+        waiting = {rank for rank, question in enumerate(questions) if question and rank}
         try:
             for ranks in askers.values():  # replicas ask for the same thing, which is read once
                 answer = server.answer(*questions[ranks[0]])
-                own = answer if ranks[0] == 0 else own
+                if ranks[0] == 0:
+                    own = answer
                 for rank in filter(None, ranks):
                     waiting.remove(rank)
                     self._pipe.send(answer, rank)
@@ -207,6 +230,7 @@ class _Server(TensorEncoder):
 
 
 def _padded(box: Box, dtype: torch.dtype) -> int:
+    """The bytes that a box takes in a message, rounded up so that the next is aligned for any dtype."""
     return -(-box.numel * dtype.itemsize // 16) * 16
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from relight._base.errors import CheckpointNotFoundError, CheckpointWarning, CorruptCheckpointError
+from relight._base.text import shorten
 from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
 from relight._source.metadata import GENERATORS, GRADIENTS
@@ -18,7 +19,25 @@ StorageOptions = Mapping[str, Any] | None
 
 
 class Checkpoint:
-    """A stored checkpoint, of which no tensor has been read. It can be passed wherever a path to read is taken."""
+    """A stored checkpoint, of which no tensor has been read. It can be passed wherever a path to read is taken.
+
+    `relight.open`, `relight.list_checkpoints` and `Checkpointer.best` return these. Don't construct one yourself.
+
+    Attributes:
+        path: Its file, folder or URL.
+        format: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq" or "lightning".
+        step: The number of finished optimizer updates, or None if the checkpoint doesn't say.
+        epoch: The epoch to go on in, from 0, or None if the checkpoint doesn't say.
+        metrics: The numbers that were saved or recorded with it, by name.
+        history: A dict for each start of its run.
+        partial: Whether it holds only some of its run's components.
+        components: The names of its components.
+
+    Example:
+        relight.save({"model": model}, "checkpoints/warm", step=500, metrics={"loss": 2.5})
+        checkpoint = relight.open("checkpoints/warm")
+        print(checkpoint.step, checkpoint.metrics["loss"], list(checkpoint.read("model")))
+    """
 
     def __init__(self, found: "Commit | Source") -> None:
         self._found = found
@@ -34,10 +53,11 @@ class Checkpoint:
 
     @property
     def config(self) -> Any:
+        """The settings that were saved with it, as a dict, or None."""
         return self._source.config
 
     def read(self, component: str) -> Any:
-        """One component, with whole tensors on the CPU."""
+        """Reads the state of the `component` with that name, with whole tensors on the CPU."""
         from relight._state.values import materialize
 
         if component not in self.components:
@@ -49,10 +69,9 @@ class Checkpoint:
         found = self._found
         if isinstance(found, Commit):  # the root may have been damaged since it was read
             commits.read_commit(found.folder, found.name)
-        lines = [
-            damage.problem + (f" It holds {', '.join(damage.tensors[:8])}." if damage.tensors else "")
-            for damage in self._source.damage()
-        ]
+        lines = []
+        for damage in self._source.damage():
+            lines.append(f"{damage.problem} It holds {shorten(damage.tensors)}." if damage.tensors else damage.problem)
         if lines:
             raise CorruptCheckpointError("\n".join(lines))
 
@@ -74,12 +93,35 @@ class Checkpoint:
 
 
 def open(path: Location, *, storage_options: StorageOptions = None) -> Checkpoint:
-    """Opens one of our checkpoints, a run folder's newest, or another tool's file or folder. It reads no tensor."""
+    """Opens a checkpoint of any format, to look at it. It reads no tensor, and is never collective.
+
+    Args:
+        path: One of our checkpoints, a run folder (for its newest whole checkpoint), or another tool's file or
+            folder. It may be a bucket's URL.
+        storage_options: Credentials and other settings for a bucket.
+
+    Raises:
+        CheckpointNotFoundError: There is no checkpoint at `path`.
+        UnsupportedFormatError: What is there is in no format that relight reads.
+
+    Example:
+        relight.save({"model": model}, "checkpoints/warm", step=500)
+        assert relight.open("checkpoints/warm").components == ["model"]
+    """
     return Checkpoint(find(path, storage_options))
 
 
 def list_checkpoints(directory: Location, *, storage_options: StorageOptions = None) -> list[Checkpoint]:
-    """A run's committed checkpoints, oldest commit first. One whose root is damaged is left out, with a warning."""
+    """A run's committed checkpoints, oldest commit first. One whose root is damaged is left out, with a warning.
+
+    Args:
+        directory: The run's folder or URL. The list is empty if it doesn't exist.
+        storage_options: Credentials and other settings for a bucket.
+
+    Example:
+        for checkpoint in relight.list_checkpoints("runs/first"):
+            print(checkpoint.step, checkpoint.metrics)
+    """
     folder = locate(directory, storage_options)
     found = commits.scan(folder)
     if not (found.commits or found.unreadable) and commits.is_checkpoint(folder):
@@ -89,10 +131,12 @@ def list_checkpoints(directory: Location, *, storage_options: StorageOptions = N
 
 
 def find(path: Location, storage_options: StorageOptions = None) -> "Commit | Source":
+    """The checkpoint that `path` means: a `Commit` if it is ours, and otherwise an opened `Source`."""
     if isinstance(path, Checkpoint):
         return path._found
     folder = locate(path, storage_options)
-    if (folder.name == schema.ROOT or folder.name.startswith("index-")) and commits.is_checkpoint(folder.parent()):
+    names_our_file = folder.name == schema.ROOT or folder.name.startswith("index-")
+    if names_our_file and commits.is_checkpoint(folder.parent()):
         folder = folder.parent()
     if commits.is_checkpoint(folder):
         return commits.read_commit(folder)
@@ -105,13 +149,19 @@ def find(path: Location, storage_options: StorageOptions = None) -> "Commit | So
             f"{folder} holds no checkpoint, only files without a {schema.ROOT}: a save there is under way, was cut "
             "short, or was copied in part."
         )
-    from relight._foreign.detection import open_foreign
+    from relight._foreign.detection import open_foreign  # here, because it imports torch
 
     return open_foreign(folder)
 
 
+def open_source(path: Location, storage_options: StorageOptions = None) -> "Source":
+    """The lazy reader for the checkpoint that `path` means."""
+    return source_of(find(path, storage_options))
+
+
 def source_of(found: "Commit | Source") -> "Source":
-    from relight._native.reader import NativeSource
+    """The lazy reader for what `find` returned."""
+    from relight._native.reader import NativeSource  # here, because it imports torch
 
     return NativeSource(found) if isinstance(found, Commit) else found
 
@@ -122,6 +172,7 @@ def warn_of_unreadable(found: Scan) -> None:
 
 
 def _newest(found: Scan, run: Folder) -> Commit:
+    """The newest whole checkpoint of a run."""
     if whole := [commit for commit in found.current if not commit.root.partial]:
         warn_of_unreadable(found)
         return whole[-1]

@@ -12,9 +12,10 @@ from typing import Any, Literal
 import numpy as np
 
 from relight._api import labels
-from relight._api.adapter_table import ADAPTERS
-from relight._api.checkpoint import StorageOptions, find, source_of
-from relight._api.functions import per_rank_paths, write_checkpoint
+from relight._api.checkpoint import StorageOptions, open_source
+from relight._api.restore import per_rank_paths
+from relight._api.saver import Saver, SaveRequest
+from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointWarning
 from relight._base.memory import collector_paused
 from relight._base.tree import map_tree
@@ -23,9 +24,10 @@ from relight._foreign.export.conversion import Conversion, ConversionOptions
 from relight._foreign.export.plain_data import DIFFERED
 from relight._foreign.export.publisher import occupied, publish
 from relight._native import commits
-from relight._ranks.world import DEFAULT_TIMEOUT, World
+from relight._native.committer import Label
+from relight._native.stager import SaveSettings
+from relight._ranks.world import World
 from relight._source.metadata import GENERATORS, GRADIENTS
-from relight._state.capture import capture
 from relight._state.components import components_of
 from relight._storage import Folder, Location, durable_renames, locate
 
@@ -47,7 +49,19 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([KMGT])(I?)B")
 
 @dataclasses.dataclass(frozen=True)
 class Converted:
-    """What `convert` wrote. `size` is in bytes, and `notes` say what the format couldn't hold."""
+    """What `convert` wrote.
+
+    Attributes:
+        path: The destination.
+        format: The format that it is in.
+        size: How many bytes were written.
+        notes: What the format couldn't hold, or holds in another way. It is empty if nothing was lost.
+
+    Example:
+        relight.save({"model": model}, "checkpoints/warm")
+        converted = relight.convert("checkpoints/warm", "warm.pt", to="torch")
+        print(converted.size, converted.notes)
+    """
 
     path: str
     format: str
@@ -74,30 +88,48 @@ def convert(
     optimizer_name: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Converted:
-    """Writes the checkpoint at `source` to `destination`, in the format `to`. It is never collective.
+    """Writes a checkpoint of any format in another format, in bounded memory. It is never collective.
 
     The output appears atomically. What the format can't hold is in the result's `.notes`, and in a warning.
 
     Args:
+        source: Any path that `restore` takes.
+        destination: The file, folder or URL to write.
         to: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq" or "lightning".
-        overwrite: Replace a checkpoint of that format at `destination`.
-        component: Write only this one. For torch, DCP and safetensors it is then the top level.
-        rename: Maps new names of components to stored ones, as in `{"model": "generator"}`.
-        prefix: Goes before each of the model's keys, in another tool's format, such as a LightningModule's `"net."`.
-        step, epoch: Instead of the source's, or where it has none.
-        compress: For relight.
-        shard_size: For safetensors, in bytes or as "5GB". The destination is then a folder.
-        optimizer_keys: For torch and DCP, how optimizer state is keyed.
-        arch: For timm.
-        criterion_name, optimizer_name: For fairseq, the names of the run's classes.
+        overwrite: Whether to replace a checkpoint of that format at `destination`.
+        component: The name of the only component to write. For torch, DCP and safetensors it is then the top level.
+        rename: A dict from new names of components to stored ones, as in `{"model": "generator"}`.
+        prefix: Text to put before each of the model's keys in another tool's format, such as "net." for a
+            LightningModule that holds the model as `net`.
+        step: The step to record, instead of the source's or where it has none.
+        epoch: The epoch to record, likewise.
+        compress: For relight, whether to compress the files.
+        shard_size: For safetensors, the most that a file may hold, in bytes or as "5GB". The output is then a folder.
+        optimizer_keys: For torch and DCP, whether optimizer state is keyed by "names" or by "positions".
+        arch: For timm, the name of the architecture.
+        criterion_name: For fairseq, the name of the criterion's class.
+        optimizer_name: For fairseq, the name of the optimizer's class.
+        storage_options: Credentials and other settings for a bucket, on either side.
+
+    Returns:
+        A `Converted`.
+
+    Raises:
+        UnsupportedFormatError: The format can't hold the source at all.
+        RunConflictError: `destination` is occupied.
+
+    Example:
+        relight.save({"model": model, "optimizer": optimizer}, "checkpoints/warm")
+        relight.convert("checkpoints/warm", "model.safetensors", to="safetensors", component="model")
     """
-    began, folder = time.perf_counter(), locate(destination, storage_options)
+    began = time.perf_counter()
+    folder = locate(destination, storage_options)
     options = ConversionOptions(
         component=component,
         rename=rename,
         prefix=prefix,
-        step=None if step is None else labels.count(step, "step"),
-        epoch=None if epoch is None else labels.count(epoch, "epoch"),
+        step=labels.optional_count(step, "step"),
+        epoch=labels.optional_count(epoch, "epoch"),
         shard_size=_bytes(shard_size),
         optimizer_keys=optimizer_keys,
         arch=arch,
@@ -105,47 +137,58 @@ def convert(
         optimizer_name=optimizer_name,
     )
     _check(to, vars(options) | {"compress": compress or None})
-    opened = source_of(find(source, storage_options))
+    opened = open_source(source, storage_options)
     entry = folder.parent().stat(folder.name) if folder.name else None
     replaces_a_part = entry and not entry.is_folder and durable_renames.is_same(folder.parent().location, opened.path)
     if replaces_a_part or durable_renames.is_same(folder.location, opened.path):
         raise ValueError(f"{folder} is the source, or a part of it. Name another destination")
     as_folder = bool(entry and entry.is_folder) or os.fspath(destination).endswith("/")
-    job = Conversion(opened, to, dataclasses.replace(options, as_folder=as_folder, existing=folder.entries()))
+    conversion = Conversion(opened, to, dataclasses.replace(options, as_folder=as_folder, existing=folder.entries()))
     with collector_paused():
         if to == "relight":
-            size = _write_ours(job, folder, overwrite, compress)
+            size = _write_ours(conversion, folder, overwrite, compress)
         else:
-            size = publish(WRITERS[to](job), opened, folder, overwrite)
+            size = publish(WRITERS[to](conversion), opened, folder, overwrite)
     logger.info("Converted %s to %s: %.1f MB in %.3f s", opened.path, folder, size / 1e6, time.perf_counter() - began)
-    if job.notes:
-        warnings.warn("\n  ".join([f"Converting {opened.path} to {to}:", *job.notes]), CheckpointWarning, stacklevel=2)
-    return Converted(folder.location, to, size, tuple(job.notes))
+    if conversion.notes:
+        warnings.warn(
+            "\n  ".join([f"Converting {opened.path} to {to}:", *conversion.notes]), CheckpointWarning, stacklevel=2
+        )
+    return Converted(folder.location, to, size, tuple(conversion.notes))
 
 
-def _write_ours(job: Conversion, folder: Folder, overwrite: bool, compress: bool) -> int:
+def _write_ours(conversion: Conversion, folder: Folder, overwrite: bool, compress: bool) -> int:
+    """Saves the source's trees as a relight checkpoint, and returns its size."""
     if not overwrite and commits.is_checkpoint(folder):
         raise occupied(folder)
-    source, is_whole = job.source, job.options.component is None
-    state = dict(components_of(job.parts, changing=False))
-    given = {"step": job.options.step, "epoch": job.options.epoch}
-    state |= {name: count for name, count in given.items() if count is not None and name in state}
+    source = conversion.source
+    is_whole = conversion.options.component is None
+    state = dict(components_of(conversion.parts, changing=False))
+    for name, count in {"step": conversion.options.step, "epoch": conversion.options.epoch}.items():
+        if count is not None and name in state:  # Another tool may have kept it as a component too.
+            state[name] = count
     if is_whole:
         of_the_run = {GENERATORS: source.generators(0), GRADIENTS: source.gradients(None)}
         state |= {name: tree for name, tree in of_the_run.items() if tree}
-    several = (source.world_size or 1) > 1 and GENERATORS in state
-    job.note(DIFFERED, [*per_rank_paths(state), *["the generators"] * several])
-    facts = {
-        "step": job.step,
-        "epoch": job.epoch,
-        "metrics": dict(source.metrics),
-        "config": labels.encode_config(map_tree(_without_arrays, source.config)),
-        "history": [entry for entry in source.history if _is_json(entry)],
-        "partial": source.partial,
-        "origin": job.origin if is_whole and source.origin() else None,
-    }
-    with World(None, DEFAULT_TIMEOUT, False).meet("convert") as meeting:
-        return write_checkpoint(capture(state, ADAPTERS), folder, facts, meeting, compress, source)
+
+    differing = per_rank_paths(state)
+    if (source.world_size or 1) > 1 and GENERATORS in state:
+        differing.append("the generators")
+    conversion.note(DIFFERED, differing)
+
+    label = Label(
+        step=conversion.step,
+        epoch=conversion.epoch,
+        metrics=dict(source.metrics),
+        config=labels.encode_config(map_tree(_without_arrays, source.config)),
+        history=[entry for entry in source.history if _is_json(entry)],
+        partial=source.partial,
+        origin=conversion.origin if is_whole and source.origin() else None,
+    )
+    request = SaveRequest(components=state, label=label, is_live=False, source=source)
+    saver = Saver(SaveSettings(compress=compress))
+    saver.save(request, SingleFolder(folder), World(collective=False).meet("convert"))
+    return saver.costs.last.bytes
 
 
 def _without_arrays(value: Any) -> Any:
@@ -163,6 +206,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _check(to: str, options: Mapping[str, Any]) -> None:
+    """Refuses options that are of the wrong type, or that mean nothing for the format."""
     if to not in FORMATS:
         raise ValueError(f"to must be one of {', '.join(FORMATS)}, not {to!r}")
     for name, formats in _ONLY_FOR.items():
@@ -181,8 +225,11 @@ def _check(to: str, options: Mapping[str, Any]) -> None:
 
 
 def _bytes(size: int | str | None) -> int | None:
+    """The user's `shard_size` as a number of bytes."""
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.upper())):
-        size = int(float(match[1]) * (1024 if match[3] else 1000) ** ("KMGT".index(match[2]) + 1))
+        amount, prefix, is_binary = match.groups()
+        base = 1024 if is_binary else 1000
+        size = int(float(amount) * base ** ("KMGT".index(prefix) + 1))
     elif isinstance(size, str) and size.isdecimal():
         size = int(size)
     if size is None or (not isinstance(size, str) and labels.count(size, "shard_size")):

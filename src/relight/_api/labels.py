@@ -7,7 +7,7 @@ import operator
 import platform
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -26,6 +26,7 @@ from relight._torch.wrappers import torch_bases, unwrap
 
 
 def count(value: Any, name: str) -> int:
+    """Checks a step, an epoch or a rank that the user gave as the argument `name`, and returns it as an `int`."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not 0 <= operator.index(value) < 1 << 62:
@@ -33,7 +34,22 @@ def count(value: Any, name: str) -> int:
     return operator.index(value)
 
 
+def optional_count(value: Any, name: str) -> int | None:
+    return None if value is None else count(value, name)
+
+
+def component_names(only: Iterable[str] | None, state: Mapping[str, Any]) -> list[str] | None:
+    """Checks the user's `only`, which may be one name or several."""
+    if only is None:
+        return None
+    names = [only] if isinstance(only, str) else list(only)
+    if not names or not all(name in state for name in names):
+        raise ValueError(f"only= must name some of the components {list(state)}, not {names}")
+    return names
+
+
 def epoch_of(state: Mapping[str, Any], given: int | None) -> int | None:
+    """The epoch that the user gave, or else that of the state's loader, if it has exactly one."""
     if given is not None:
         return count(given, "epoch")
     loaders = prepared_loader.loaders_in(state)
@@ -41,6 +57,7 @@ def epoch_of(state: Mapping[str, Any], given: int | None) -> int | None:
 
 
 def metrics_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Checks the user's metrics, and returns them as Python numbers."""
     if not isinstance(metrics, Mapping | None):
         raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}")
     plain = {}
@@ -51,7 +68,10 @@ def metrics_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
             raise TypeError(
                 f"metrics must map names to numbers or 0-d tensors, but {name!r} is {tree_codec.describe(value)}"
             )
-        plain[name] = int(value) if isinstance(value, int) and abs(value) < 1 << 63 else float(value)
+        if isinstance(value, int) and abs(value) < 1 << 63:
+            plain[name] = int(value)
+        else:
+            plain[name] = float(value)
     return plain
 
 
@@ -88,14 +108,17 @@ def _plain(value: Any, depth: int = 0) -> Any:
 
 
 def encode_config(config: Any) -> bytes:
+    """The JSON of a config, for the root, which can hold no tensors."""
     captured = Captured(ComponentGraph({}))
     encoded = TensorEncoder(captured, ADAPTERS).encode(config, "config")
     if captured.leaves:
-        tree_codec.refuse(captured.leaves[0][1], "a tensor inside an object", "Put it in the state instead.")
+        _, path, *_ = captured.leaves[0]
+        tree_codec.refuse(path, "a tensor inside an object", "Put it in the state instead.")
     return msgspec.json.encode(encoded)
 
 
 def config_differences(stored: Any, live: Any, path: str = "config") -> Iterator[str]:
+    """A sentence for each setting that differs. Encodings are compared too, so that NaN equals NaN."""
     if isinstance(stored, dict) and isinstance(live, dict):
         for key in stored | live:
             if key in stored and key in live:
@@ -109,7 +132,7 @@ def config_differences(stored: Any, live: Any, path: str = "config") -> Iterator
 
 
 def history_entry(state: Mapping[str, Any], step: int, world_size: int) -> dict[str, Any]:
-    """One start of a run."""
+    """The record of one start of a run. Its class names serve exporters whose tools check them."""
     classes: dict[str, dict[str, str]] = {"optimizers": {}, "schedulers": {}, "criteria": {}}
     for name, component in state.items():
         for path, value in contents(component, name):

@@ -25,7 +25,7 @@ def uneven_dicts(paths_by_rank: Iterable[Iterable[Path]]) -> set[Path]:
 
 
 def with_parts_marked(tree: Any, uneven: Collection[Path], path: Path = ()) -> Any:
-    """A reader joins the ranks' keys of a module, where it would take another dict to be each rank's own."""
+    """Marks the `uneven` dicts as modules, so that a reader joins the ranks' keys and doesn't keep them apart."""
     if type(tree) is list:
         return [with_parts_marked(child, uneven, (*path, index)) for index, child in enumerate(tree)]
     if type(tree) is not dict:
@@ -48,6 +48,7 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def _bare(value: Any) -> Any:
+    """A stored value without the wrappers that a live state dict doesn't have."""
     if isinstance(value, PerRank):
         return _bare(value.first)
     is_wrapper = isinstance(value, Node) and (value.kind in values.STATEFUL or value.kind == "parameter")
@@ -55,6 +56,7 @@ def _bare(value: Any) -> Any:
 
 
 def _is_branch(value: Any) -> bool:
+    """Whether DCP would look inside a list that holds this, and not store that list as one value."""
     value = _bare(value)
     return isinstance(value, Mapping | StoredTensor) or (isinstance(value, list) and any(map(_is_branch, value)))
 

@@ -28,43 +28,67 @@ _OURS = re.compile(r"(user_)*(model|scaler|(optimizer|scheduler)(_\d+)?)")
 
 
 def to_components(checkpoint: Mapping[str, Any], path: str) -> tuple[Arrangement, Origin | None]:
-    if lightning.VERSION_KEY not in checkpoint:  # Fabric's keys are the user's own, and `ddp_spawn` sends bare weights
-        is_bare = all(isinstance(v, torch.Tensor) for v in checkpoint.values()) and any("." in k for k in checkpoint)
+    """Splits the dict that Lightning would save at `path` into components, and says how to put it together again."""
+    if lightning.VERSION_KEY not in checkpoint:  # Fabric's keys are the user's own, and `ddp_spawn` sends bare weights.
+        has_only_tensors = all(isinstance(value, torch.Tensor) for value in checkpoint.values())
+        is_bare = has_only_tensors and any("." in key for key in checkpoint)
         return Arrangement("relight", {_BARE: checkpoint} if is_bare else dict(checkpoint)), None
+
     stored = {f"user_{key}" if _OURS.fullmatch(str(key)) else key: value for key, value in checkpoint.items()}
     stored |= {key: _as_data(stored[key]) for key in HYPERPARAMETERS if key in stored}
     stored |= {key: getattr(stored[key], "__name__", stored[key]) for key in CLASS_OF_HYPERPARAMETERS if key in stored}
-    layout = lightning.layout(stored)
-    assert layout
-    layout.parts |= {key: [] for key in lightning.LISTS if stored.get(key) == []}
-    layout.config = labels.config_of(map_tree(lambda v: v.state if isinstance(v, Node) else v, layout.config))
-    layout.metrics = {
-        state["monitor"]: state["best_k_models"][path]
-        for state in checkpoint.get("callbacks", {}).values()
-        if isinstance(state, dict) and state.get("monitor") and path in state.get("best_k_models", ())
-    }
+    arrangement = lightning.layout(stored)
+    assert arrangement
+    arrangement.parts |= {key: [] for key in lightning.LISTS if stored.get(key) == []}
+    arrangement.config = labels.config_of(map_tree(_without_node, arrangement.config))
+    arrangement.metrics = _scores(checkpoint.get("callbacks", {}), path)
+
     spellings = {}
-    if isinstance(model := layout.parts.get("model"), dict) and (bare := without_wrappers(model)) != list(model):
-        spellings["model"], layout.parts["model"] = list(model), with_keys(model, bare)
-    return layout, Origin("lightning", spellings=spellings)
+    model = arrangement.parts.get("model")
+    if isinstance(model, dict) and (bare_keys := without_wrappers(model)) != list(model):
+        spellings["model"] = list(model)
+        arrangement.parts["model"] = with_keys(model, bare_keys)
+    return arrangement, Origin("lightning", spellings=spellings)
 
 
 def from_components(parts: dict[str, Any], origin: Origin | None) -> dict[str, Any]:
+    """Undoes `to_components`."""
     if lightning.VERSION_KEY not in parts:
         bare: dict[str, Any] = parts.get(_BARE, parts)
         return bare
-    parts, lists = dict(parts), dict[str, Any]()
-    for name, keys in origin.spellings.items() if origin else ():
+    parts = dict(parts)
+    spellings = origin.spellings if origin else {}
+    for name, keys in spellings.items():
         if name in parts:
             parts[name] = with_keys(parts[name], keys)
+
+    lists: dict[str, list[Any]] = {}
     for key, name in lightning.LISTS.items():
         names = itertools.takewhile(parts.__contains__, (numbered(name, index) for index in itertools.count()))
         if states := [parts.pop(each) for each in names]:
             lists[key] = states
-    if "optimizer_states" in lists:  # `convert` drops an empty list, which the Trainer asks for
+    if "optimizer_states" in lists:  # `convert` drops an empty list, which the Trainer asks for.
         lists.setdefault("lr_schedulers", [])
-    theirs = {"model": "state_dict", "scaler": "MixedPrecision"}
-    return {theirs.get(k, k.removeprefix("user_")) if _OURS.fullmatch(k) else k: v for k, v in parts.items()} | lists
+    return {_lightnings_key(name): value for name, value in parts.items()} | lists
+
+
+def _lightnings_key(name: str) -> str:
+    if not _OURS.fullmatch(name):
+        return name
+    return {"model": "state_dict", "scaler": "MixedPrecision"}.get(name, name.removeprefix("user_"))
+
+
+def _without_node(value: Any) -> Any:
+    return value.state if isinstance(value, Node) else value
+
+
+def _scores(callbacks: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """The score that each `ModelCheckpoint` has given the checkpoint at `path`, by the name of its metric."""
+    return {
+        state["monitor"]: state["best_k_models"][path]
+        for state in callbacks.values()
+        if isinstance(state, dict) and state.get("monitor") and path in state.get("best_k_models", ())
+    }
 
 
 def with_settings_rebuilt(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -112,4 +136,5 @@ def _rebuilt(value: Any) -> Any:
 
 
 def _omegaconf() -> Any:
+    """The module, if the script has imported it."""
     return sys.modules.get("omegaconf")

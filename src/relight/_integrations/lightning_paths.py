@@ -3,35 +3,62 @@
 import os
 import warnings
 
+from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointNotFoundError, CheckpointWarning
 from relight._native import commits
 from relight._native.commits import Commit
+from relight._native.committer import Destination, Label
+from relight._ranks.world import Meeting
 from relight._storage import Folder
 from relight._storage.local import LocalFolder
 
 _MARK = ".relight-new"
 
 
-def stand_in(folder: Folder) -> Folder | None:
-    """Where to write instead, if a file or a link has the folder's name. `ckpt_path="last"` finds that name too."""
-    if not (isinstance(folder, LocalFolder) and (os.path.islink(folder.path) or os.path.isfile(folder.path))):
-        return None
-    stem, suffix = os.path.splitext(folder.name)
-    return folder.parent().child(stem + _MARK + suffix)
+class CheckpointPath:
+    """The `SaveTarget` for a path that Lightning names, where there may be one of its own files or links.
+
+    A folder can't be renamed over a file. So the checkpoint is then written under another name, which
+    `ckpt_path="last"` finds too, and takes the file's place once it is whole.
+    """
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._written = folder
+        self._target = SingleFolder(folder)
+
+    @property
+    def location(self) -> str:
+        return self._folder.location
+
+    def reserve(self, label: Label, meeting: Meeting) -> Destination:
+        if _is_file_or_link(self._folder):
+            stem, suffix = os.path.splitext(self._folder.name)
+            self._written = self._folder.parent().child(stem + _MARK + suffix)
+            self._target = SingleFolder(self._written)
+        return self._target.reserve(label, meeting)
+
+    def finish(self, published: Commit | None) -> None:
+        self._target.finish(published)
+        if self._written is not self._folder:
+            assert isinstance(self._written, LocalFolder) and isinstance(self._folder, LocalFolder)
+            parent = self._folder.parent()
+            parent.delete([self._folder.name])
+            os.rename(self._written.path, self._folder.path)
+            parent.sync()
+
+    def abort(self) -> None:
+        self._target.abort()
 
 
-def take_place(written: Folder, folder: Folder) -> None:
-    """A folder can't be renamed over a file. Between these two steps, the checkpoint is whole under its other name."""
-    assert isinstance(written, LocalFolder) and isinstance(folder, LocalFolder)
-    folder.parent().delete([folder.name])
-    os.rename(written.path, folder.path)
-    folder.parent().sync()
+def _is_file_or_link(folder: Folder) -> bool:
+    return isinstance(folder, LocalFolder) and (os.path.islink(folder.path) or os.path.isfile(folder.path))
 
 
 def remove(folder: Folder) -> None:
     """Deletes a file, a link, or what is ours in a folder."""
     entry = folder.parent().stat(folder.name)
-    if stand_in(folder) or (entry and not entry.is_folder):
+    if _is_file_or_link(folder) or (entry and not entry.is_folder):
         folder.parent().delete([folder.name])
     elif commits.is_checkpoint(folder):
         with folder.lock():
@@ -44,16 +71,14 @@ def whole(folder: Folder) -> Folder:
     """`folder`, or what came before it if it is the "last" checkpoint and its first write was cut short."""
     parent = folder.parent()
     entry = parent.stat(folder.name)
-    if not (folder.name.startswith("last") and entry and entry.is_folder and commits.holds_only_ours(folder)):
+    is_last = folder.name.startswith("last") and entry is not None and entry.is_folder
+    if not (is_last and commits.holds_only_ours(folder)):
         return folder
     earlier = parent.child(folder.name.replace(_MARK, ""))
     if _MARK not in folder.name or not parent.stat(earlier.name):
         others = (parent.child(name) for name, each in parent.entries().items() if each.is_folder)
-        found = [
-            c
-            for other in others
-            if commits.is_checkpoint(other) and isinstance(c := commits.find_commit(other), Commit)
-        ]
+        beside = [commits.find_commit(other) for other in others if commits.is_checkpoint(other)]
+        found = [commit for commit in beside if isinstance(commit, Commit)]
         if not found:
             raise CheckpointNotFoundError(
                 f"{folder} was cut short while it was written, and no whole relight checkpoint is beside it. Name "

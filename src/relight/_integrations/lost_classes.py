@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 from relight._base.errors import CheckpointWarning
+from relight._base.text import shorten
 from relight._base.tree import Node, Opaque, map_tree, walk
 from relight._state import values
 
@@ -20,7 +21,7 @@ def lost_classes(tree: Any, path: str = "") -> dict[str, str]:
 
 def warn_of_lost_classes(lost: dict[str, str], location: str) -> None:
     if lost:
-        listed = ", ".join(f"{path} (a {name})" for path, name in list(lost.items())[:8])
+        listed = shorten(f"{path} (a {name})" for path, name in lost.items())
         warnings.warn(
             f"{location}: these come back as plain data, since no class is imported by name: {listed}. "
             "For a class that relight stored, call relight.register on it first.",

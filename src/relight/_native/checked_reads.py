@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Extent(NamedTuple):
-    """A block as it lies in its file."""
+    """A block as it lies in its file, so after any compression."""
 
     position: int
     size: int
@@ -22,29 +22,31 @@ class Extent(NamedTuple):
 
 
 def read_index(commit: Commit, writer: int) -> Index:
+    """The index that the rank `writer` wrote."""
     path = commit.folder.path_of(schema.index_name(commit.root.attempt, writer))
     index = schema.parse(index_bytes(commit, writer), Index, path)
     for file in index.files:
-        blocks = -(-file.size // BLOCK_SIZE)
+        blocks = schema.block_count(file.size)
         if len(file.digests) != blocks * DIGEST_SIZE or (file.frames is not None and len(file.frames) != blocks):
             raise schema.corrupt(path, f"has the wrong number of blocks for {file.name}")
     return index
 
 
 def read_layout(commit: Commit) -> Layout:
+    """Who wrote what. It is empty for a checkpoint of whole tensors that one process saved."""
     if commit.root.layout is None:
         return Layout([], {})
     path = commit.folder.path_of(schema.index_name(commit.root.attempt, None))
     layout = schema.parse(index_bytes(commit, None), Layout, path)
-    if any(split >= len(layout.splits) for split, _ in layout.tensors.values()) or any(
-        not share.ranks or len(share.ranks) != len(share.families) for split in layout.splits for share in split
-    ):
+    splits_exist = all(split < len(layout.splits) for split, _ in layout.tensors.values())
+    shares = (share for split in layout.splits for share in split)
+    if not (splits_exist and all(0 < len(share.ranks) == len(share.families) for share in shares)):
         raise schema.corrupt(path, "contradicts itself")
     return layout
 
 
 def index_bytes(commit: Commit, writer: int | None) -> bytes:
-    """A writer's index, or for None the layout."""
+    """The checked bytes of a writer's index, or for None those of the layout."""
     name = schema.index_name(commit.root.attempt, writer)
     expected = commit.root.layout if writer is None else commit.root.indexes[writer]
     assert expected is not None
@@ -55,6 +57,7 @@ def index_bytes(commit: Commit, writer: int | None) -> bytes:
 
 
 def open_data(commit: Commit, file: File) -> FileReader:
+    """Opens a data file, and checks that it has the size that its index says."""
     reader = _of_commit(commit, file.name, lambda: commit.folder.reader(file.name))
     if reader.size != file.stored_size:
         reader.close()
@@ -63,7 +66,7 @@ def open_data(commit: Commit, file: File) -> FileReader:
 
 
 def extents(file: File) -> Iterator[Extent]:
-    """In the order of the stored bytes."""
+    """The blocks of a file, in the order in which they are stored."""
     if file.frames is not None:
         yield from sorted(Extent(frame.position, frame.size, frame.digest) for frame in file.frames)
     else:
@@ -72,6 +75,7 @@ def extents(file: File) -> Iterator[Extent]:
 
 
 def read_extent(commit: Commit, file: File, reader: FileReader, extent: Extent, buffer: memoryview) -> memoryview:
+    """Reads and checks one block as it is stored, at the front of `buffer`."""
     data = buffer[: extent.size]
     count = _of_commit(commit, file.name, lambda: reader.read_into(extent.position, data))
     _check(commit, file, extent.position, data[:count], extent.digest)
@@ -84,7 +88,8 @@ def read_blocks(commit: Commit, file: File, reader: FileReader, start: int, stop
     if file.frames is None:
         count = _of_commit(commit, file.name, lambda: reader.read_into(start, buffer))
     for at in range(start, stop, BLOCK_SIZE):
-        block = buffer[at - start : min(at + BLOCK_SIZE - start, stop - start, count)]
+        offset = at - start
+        block = buffer[offset : min(offset + BLOCK_SIZE, stop - start, count)]
         if file.frames is not None:
             frame = file.frames[at // BLOCK_SIZE]
             extent = Extent(frame.position, frame.size, frame.digest)
@@ -97,15 +102,24 @@ def read_blocks(commit: Commit, file: File, reader: FileReader, start: int, stop
 
 
 def writer_of(share: Share, turn: int, family: int | None, present: Collection[int]) -> int | None:
-    """Which of a box's holders writes it, among the ranks that use one folder. `family` is None if all are equal."""
+    """Which of the ranks that hold a box writes it, into the folder that the `present` ranks use.
+
+    `family` is None if every family has the same values. The result is None if no rank there holds the box.
+    """
     holders = [
         rank for rank, own in zip(share.ranks, share.families, strict=True) if rank in present and family in (None, own)
     ]
-    return holders[turn % len(holders)] if holders else None
+    if not holders:
+        return None
+    return holders[turn % len(holders)]
 
 
 def family_in(split: list[Share], rank: int) -> int | None:
-    return next((share.families[share.ranks.index(rank)] for share in split if rank in share.ranks), None)
+    """The family that `rank` belongs to in a split, or None if it held no part."""
+    for share in split:
+        if rank in share.ranks:
+            return share.families[share.ranks.index(rank)]
+    return None
 
 
 def _digest_at(file: File, position: int) -> bytes:
@@ -119,7 +133,7 @@ def _check(commit: Commit, file: File, position: int, data: memoryview, expected
 
 
 def _of_commit(commit: Commit, name: str, read: Callable[[], T]) -> T:
-    """A file that is missing is damage only if the checkpoint is still there."""
+    """Calls `read`. A missing file is damage only if the checkpoint itself is still there."""
     error: CheckpointError
     try:
         return read()

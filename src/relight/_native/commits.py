@@ -16,19 +16,19 @@ from relight._storage.local import LocalFolder
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Commit:
-    """A published root."""
+    """A checkpoint as its published root describes it. Nothing else of it has been read."""
 
     folder: Folder
     root: Root
     data: bytes  # the root as it is stored
-    name: str = ROOT
+    name: str = ROOT  # of the root's file
 
     @property
     def metrics(self) -> dict[str, float]:
         return {name: float(value) if isinstance(value, str) else value for name, value in self.root.metrics.items()}
 
     def is_current(self) -> bool:
-        """False once it has been pruned or replaced."""
+        """Whether it is still there, and has been neither pruned nor replaced."""
         try:
             return read_commit(self.folder, self.name).root.attempt == self.root.attempt
         except CheckpointNotFoundError:
@@ -45,6 +45,8 @@ class Unreadable(NamedTuple):
 
 
 class Scan(NamedTuple):
+    """The step folders of a run, sorted by what their roots say."""
+
     commits: list[Commit]  # oldest first
     unreadable: list[Unreadable]
     rootless: list[Folder]  # being written, or debris
@@ -52,11 +54,12 @@ class Scan(NamedTuple):
 
     @property
     def current(self) -> list[Commit]:
-        """Those that weren't corrupt or left behind by a roll-back."""
+        """The commits that count: those that weren't found corrupt or left behind by a roll-back."""
         return [commit for commit in self.commits if commit.root.attempt not in self.set_aside]
 
 
 def stored_metrics(metrics: Mapping[str, float]) -> dict[str, int | float | str]:
+    """JSON has no NaN or infinity, so those are stored as words."""
     return {name: value if math.isfinite(value) else str(value) for name, value in metrics.items()}
 
 
@@ -73,6 +76,7 @@ def root_bytes(folder: Folder) -> bytes | None:
 
 
 def publish(folder: Folder, root: Root, replacing: bytes | None) -> Commit:
+    """Puts `root` in place atomically and durably. `replacing` is the root that the caller saw there, if any."""
     data = schema.encode_root(root)
     if len(data) > schema.MAX_ROOT_SIZE:
         raise UnsupportedValueError(f"The config for {folder} takes {len(data)} bytes. Put large values in the state.")
@@ -81,6 +85,7 @@ def publish(folder: Folder, root: Root, replacing: bytes | None) -> Commit:
 
 
 def find_commit(folder: Folder) -> Commit | Unreadable | None:
+    """Like `read_commit`, but a missing or damaged root is a result and not an error."""
     try:
         return read_commit(folder)
     except CheckpointNotFoundError:
@@ -91,23 +96,25 @@ def find_commit(folder: Folder) -> Commit | Unreadable | None:
 
 def scan(run: Folder) -> Scan:
     """Reads the root of each step folder. It needs no lock."""
+    threads = 1 if isinstance(run, LocalFolder) else run.threads  # Small local reads only fight for the GIL.
     names = _step_folders(run)
     while True:
         folders = [run.child(name) for name in names]
-        threads = 1 if isinstance(run, LocalFolder) else run.threads  # small local reads only fight for the GIL
         found = run_each(lambda folder, _: find_commit(folder), folders, threads)
-        # If a checkpoint was pruned after the listing, its successor may not be in it.
-        listed, names = names, names if all(found) else _step_folders(run)
-        if names == listed and not any(
-            find_commit(folder) for folder, commit in zip(folders, found, strict=True) if commit is None
-        ):
+        rootless = [folder for folder, commit in zip(folders, found, strict=True) if commit is None]
+        if not rootless:
+            break
+        # A folder with no root may have been pruned a moment ago, for a successor that this pass has missed.
+        listed = names
+        names = _step_folders(run)
+        if names == listed and not any(map(find_commit, rootless)):
             break
     commits = [commit for commit in found if isinstance(commit, Commit)]
     commits.sort(key=lambda commit: (commit.root.sequence, commit.root.time))
     return Scan(
         commits,
         [commit for commit in found if isinstance(commit, Unreadable)],
-        [folder for folder, commit in zip(folders, found, strict=True) if commit is None],
+        rootless,
         frozenset(commits[-1].root.set_aside if commits else ()),
     )
 
@@ -120,7 +127,8 @@ def _step_folders(run: Folder) -> list[str]:
 def replaced_by(commit: Commit) -> Iterator[Commit]:
     """The roots that one node's folder keeps until every node has replaced its own."""
     for name in commit.folder.entries():
-        if name == schema.replaced_name(schema.attempt_of(name) or "") != schema.replaced_name(commit.root.attempt):
+        attempt = schema.attempt_of(name)
+        if attempt and attempt != commit.root.attempt and name == schema.replaced_name(attempt):
             with contextlib.suppress(CorruptCheckpointError):
                 yield read_commit(commit.folder, name)
 
@@ -134,6 +142,7 @@ def is_checkpoint(folder: Folder) -> bool:
 
 
 def holds_only_ours(folder: Folder) -> bool:
+    """Whether `folder` is empty, but for what a save that never published may have left."""
     return all(name in (LOCK, ROOT + PENDING) or schema.attempt_of(name) for name in folder.entries())
 
 
@@ -147,7 +156,7 @@ def debris(folder: Folder, kept: Collection[str]) -> list[str]:
 
 
 def clear(folder: Folder, kept: Collection[str] = ()) -> None:
-    """Deletes debris. Only the holder of the lock may."""
+    """Deletes debris, and the folder too if nothing is kept. The caller must own the lock."""
     if names := debris(folder, kept):
         folder.delete(names)
     if not kept:
@@ -155,6 +164,7 @@ def clear(folder: Folder, kept: Collection[str] = ()) -> None:
 
 
 def remove(commit: Commit) -> None:
+    """Deletes a checkpoint. The caller must own the lock."""
     # The root goes first, and durably: no power cut may leave a root whose data is gone.
     commit.folder.delete([ROOT])
     commit.folder.sync()
@@ -162,7 +172,10 @@ def remove(commit: Commit) -> None:
 
 
 def sweep(found: Scan, *, spare_replaced: bool = False) -> None:
-    """Clears what killed saves and prunes left in a run. Other nodes may still depend on what a root replaced."""
+    """Clears what killed saves and prunes left in a run.
+
+    Pass `spare_replaced` while other nodes may still depend on a checkpoint that a root here has replaced.
+    """
     for folder in found.rootless:
         clear(folder)
     for commit in found.commits:
@@ -171,7 +184,9 @@ def sweep(found: Scan, *, spare_replaced: bool = False) -> None:
 
 def clear_around(commit: Commit, *, spare_replaced: bool = False) -> None:
     """Deletes the debris beside a root that an earlier process published."""
-    kept = [one.root.attempt for one in (commit, *(replaced_by(commit) if spare_replaced else ()))]
+    kept = [commit.root.attempt]
+    if spare_replaced:
+        kept += [replaced.root.attempt for replaced in replaced_by(commit)]
     if debris(commit.folder, kept):
         commit.folder.sync()  # the killed writer may not have made this root durable
         clear(commit.folder, kept)
@@ -179,11 +194,14 @@ def clear_around(commit: Commit, *, spare_replaced: bool = False) -> None:
 
 def abandon(folder: Folder, attempt: str, writer: int | None = None) -> None:
     """Deletes what a failed attempt, or one of its writers, wrote; unless its root got published after all."""
-    marks = (f"-{attempt}-",) if writer is None else (f"-{attempt}-{writer}-", f"-{attempt}-{writer}.")
+    marks = [f"-{attempt}-"]
+    if writer is not None:
+        marks = [f"-{attempt}-{writer}-", f"-{attempt}-{writer}."]
     try:
         commit = find_commit(folder)
         if not (isinstance(commit, Commit) and commit.root.attempt == attempt):
-            folder.delete([n for n in folder.entries() if schema.attempt_of(n) and any(mark in n for mark in marks)])
+            ours = filter(schema.attempt_of, folder.entries())
+            folder.delete([name for name in ours if any(mark in name for mark in marks)])
             folder.delete_if_empty()
     except CheckpointError:
         pass  # the first error is the one to report, and a later sweep takes what is left

@@ -1,5 +1,6 @@
 """The commit: every rank writes its files and its index, and only then is the root published."""
 
+import collections
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,8 @@ from relight._base.checksums import digest
 from relight._base.errors import StorageError
 from relight._native import commits, schema
 from relight._native.commits import Commit
-from relight._native.file_writer import Earlier, Written, write_files
+from relight._native.file_packer import PackedFile
+from relight._native.file_writer import EarlierFile, Written, write_files
 from relight._native.schema import Index, Reference, Root
 from relight._native.stager import Staged
 from relight._ranks.world import Meeting, OutcomeUnknown
@@ -21,128 +23,188 @@ from relight._storage import Folder, Lock
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Label:
-    """What the root says, besides where things are."""
+    """What a checkpoint says about the training that it comes from. It ends up in the root."""
 
-    attempt: str
-    sequence: int
-    step: int | None
-    epoch: int | None
-    metrics: Mapping[str, float]
-    config: bytes
-    history: list[dict[str, Any]]
+    step: int | None = None
+    epoch: int | None = None
+    metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    config: bytes = b"null"  # already encoded as JSON
+    history: Sequence[Mapping[str, Any]] = ()
     partial: bool = False
-    set_aside: tuple[str, ...] = ()
     origin: Origin | None = None
 
 
-class Destination(NamedTuple):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Destination:
+    """A folder that has been reserved for one save, and that save's place among the others.
+
+    Attributes:
+        leaders: For each rank, the first rank that sees the same folder. A leader holds the lock and publishes.
+        lock: The lock that guards the folder, on a leader. It is None on the other ranks.
+        attempt: The random name that marks every file of this save.
+        sequence: The position of this save in the order of commits.
+        set_aside: The attempts that the run has left behind.
+        inherited_metrics: Those of the checkpoint that this one replaces. The label's own take precedence.
+    """
+
     folder: Folder
-    nodes: Sequence[int]  # for each rank, the first that shares its folder: that one holds the lock, and publishes
+    leaders: Sequence[int]
     lock: Lock | None
-    earlier: Sequence[Earlier] = ()
+    attempt: str
+    sequence: int
+    set_aside: tuple[str, ...] = ()
+    inherited_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether the ranks write into more than one folder."""
+        return len(set(self.leaders)) > 1
 
 
-def commit(staged: Staged, label: Label, to: Destination, meeting: Meeting) -> tuple[Commit | None, Written]:
-    """Returns when the checkpoint is durable on every node. The `Commit` goes to the ranks that published one."""
-    rank, several = meeting.world.rank, len(set(to.nodes)) > 1
-    receipts: list[Any] = []
+class Receipt(NamedTuple):
+    """A rank's word that its files are durable."""
 
-    def collect(messages: list[Any]) -> list[Any] | None:
-        receipts.extend(messages)
-        return messages if several else None
+    index_size: int
+    index_digest: str
+    total_size: int  # of the index and the data files
 
-    before = meeting.round
+
+def commit(
+    staged: Staged, label: Label, to: Destination, meeting: Meeting, earlier: Sequence[EarlierFile] = ()
+) -> tuple[Commit | None, Written]:
+    """Writes this rank's part of a checkpoint, and returns when the whole of it is durable on every node.
+
+    Only a rank that published a root gets a `Commit`. Data files that equal one of `earlier` are linked to it.
+    """
+    rank = meeting.world.rank
+    first_round = meeting.round
     try:
         with meeting:
-            written, receipt = _write(staged, label.attempt, to, meeting)
-            shared = meeting.decide(receipt, collect)
+            written, receipt = _write_own_files(staged, to, meeting, earlier)
+            receipts = _exchange_receipts(receipt, to, meeting)
     except OutcomeUnknown:
-        raise  # the root may be on its way, so the files stay
+        raise  # A leader may have every receipt and be about to publish, so the files must stay.
     except BaseException:
-        if meeting.round == before:  # otherwise the receipts are in, and the root may be on its way
-            commits.abandon(to.folder, label.attempt, rank)
+        if meeting.round == first_round:  # Once that round has succeeded, the same holds.
+            commits.abandon(to.folder, to.attempt, rank)
         raise
+
     published = None
     with meeting:
         if to.lock:
             try:
-                published = _publish(staged, label, to, _own(shared or receipts, to.nodes, rank), several)
+                published = publish_root(staged, label, to, receipts)
             except BaseException:
-                commits.abandon(to.folder, label.attempt)
+                commits.abandon(to.folder, to.attempt)
                 raise
         meeting.barrier()
     return published, written
 
 
-def _write(staged: Staged, attempt: str, to: Destination, meeting: Meeting) -> tuple[Written, list[Any]]:
-    rank, folder = meeting.world.rank, to.folder
-    if staged.overlap:
-        staged.overlap.run()
-    numbers: dict[str, int] = {}
-    packed = {}
-    for file in staged.files:
-        first = schema.data_name(file.component, attempt, rank, 0, staged.compress)
-        numbers[first.lower()] = number = numbers.get(first.lower(), -1) + 1  # some file systems ignore case
-        packed[schema.data_name(file.component, attempt, rank, number, staged.compress)] = file
-    try:
-        folder.create()
-        written = write_files(folder, packed, staged.payload, staged.compress, to.earlier)
-        index = encode_index(staged.trees, written.files)
-        folder.write(schema.index_name(attempt, rank), index)
-        if not to.lock:  # whoever publishes syncs then
-            folder.sync()
-    except StorageError as error:
-        if isinstance(error.__cause__, FileNotFoundError):  # a rank that failed first has cleared the folder away
-            meeting.check()
-        raise
-    if staged.overlap:
-        staged.overlap.check()
-    size = len(index) + sum(file.stored_size for file in written.files)
-    return written._replace(size=written.size + len(index)), [len(index), digest(index).hex(), size]
-
-
 def encode_index(trees: Mapping[str, bytes], files: list[schema.File]) -> bytes:
+    """One rank's index, from the encoded trees that it stores and the data files that it wrote."""
     return msgspec.json.encode(Index({name: msgspec.Raw(tree) for name, tree in trees.items()}, files))
 
 
-def _own(receipts: list[Any], nodes: Sequence[int], rank: int) -> dict[int, Any]:
-    return {writer: receipt for writer, receipt in enumerate(receipts) if nodes[writer] == rank}
-
-
-def make_root(staged: Staged, label: Label, receipts: Mapping[int, Any], world_size: int, layout: bytes | None) -> Root:
-    return Root(
-        features=(schema.COMPRESSION,) if staged.compress else (),
-        attempt=label.attempt,
-        sequence=label.sequence,
-        time=time.time(),
-        step=label.step,
-        epoch=label.epoch,
-        partial=label.partial,
-        metrics=commits.stored_metrics(label.metrics),
-        size=sum(size for _, _, size in receipts.values()) + len(layout or b""),
-        world_size=world_size,
-        components=staged.holders,
-        indexes={writer: Reference(size, digest) for writer, (size, digest, _) in receipts.items()},
-        layout=schema.reference(layout) if layout else None,
-        set_aside=label.set_aside,
-        config=msgspec.Raw(label.config),
-        history=label.history,
-        origin=label.origin,
-    )
-
-
-def _publish(staged: Staged, label: Label, to: Destination, receipts: Mapping[int, Any], several: bool) -> Commit:
-    folder, layout = to.folder, msgspec.json.encode(staged.layout) if staged.layout else None
+def publish_root(staged: Staged, label: Label, to: Destination, receipts: Mapping[int, Receipt]) -> Commit:
+    """Makes the files of the ranks in `receipts` a checkpoint. Only a leader calls this."""
     assert to.lock
-    if layout:
-        folder.write(schema.index_name(label.attempt, None), layout)
+    folder = to.folder
+    layout = None
+    if staged.layout:
+        layout = msgspec.json.encode(staged.layout)
+        folder.write(schema.index_name(to.attempt, None), layout)
+
     replacing = commits.root_bytes(folder)
-    if several and isinstance(old := commits.find_commit(folder), Commit):
-        # Nodes can't replace their roots at one instant. Until all have, the old one is what they have in common.
-        folder.delete([schema.replaced_name(old.root.attempt)])
-        folder.write(schema.replaced_name(old.root.attempt), old.data)
-    root = make_root(staged, label, receipts, len(to.nodes), layout)
+    if to.spans_nodes:
+        _keep_replaced_root(folder)
+    root = _make_root(staged, label, to, receipts, layout)
     folder.sync()
     to.lock.check()
     # The root goes last: readers take it to mean "whole".
     return commits.publish(folder, root, replacing)
+
+
+def _write_own_files(
+    staged: Staged, to: Destination, meeting: Meeting, earlier: Sequence[EarlierFile]
+) -> tuple[Written, Receipt]:
+    rank = meeting.world.rank
+    folder = to.folder
+    if staged.overlap:
+        staged.overlap.run()
+    try:
+        folder.create()
+        named_files = _name_files(staged, to.attempt, rank)
+        written = write_files(folder, named_files, staged.payload, staged.compress, earlier)
+        index = encode_index(staged.trees, written.files)
+        folder.write(schema.index_name(to.attempt, rank), index)
+        if not to.lock:  # A leader syncs the folder just before it publishes.
+            folder.sync()
+    except StorageError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            meeting.check()  # A rank that failed first has cleared the folder away, and its error is the real one.
+        raise
+    if staged.overlap:
+        staged.overlap.check()
+
+    total_size = len(index) + sum(file.stored_size for file in written.files)
+    receipt = Receipt(len(index), digest(index).hex(), total_size)
+    return Written(written.files, written.size + len(index)), receipt
+
+
+def _name_files(staged: Staged, attempt: str, rank: int) -> dict[str, PackedFile]:
+    """Numbers the files whose names would otherwise be the same, also on a file system that ignores case."""
+    counts: collections.Counter[str] = collections.Counter()
+    named = {}
+    for file in staged.files:
+        first_name = schema.data_name(file.component, attempt, rank, 0, staged.compress).lower()
+        named[schema.data_name(file.component, attempt, rank, counts[first_name], staged.compress)] = file
+        counts[first_name] += 1
+    return named
+
+
+def _exchange_receipts(receipt: Receipt, to: Destination, meeting: Meeting) -> dict[int, Receipt]:
+    """Gives each leader the receipts of the ranks that share its folder."""
+    seen_by_first: list[Any] = []
+
+    def collect(messages: list[Any]) -> list[Any] | None:
+        seen_by_first.extend(messages)
+        # With one folder, rank 0 is the only leader, and the reply can stay small.
+        return messages if to.spans_nodes else None
+
+    everyones = meeting.decide(receipt, collect) or seen_by_first
+    rank = meeting.world.rank
+    return {writer: Receipt(*sent) for writer, sent in enumerate(everyones) if to.leaders[writer] == rank}
+
+
+def _keep_replaced_root(folder: Folder) -> None:
+    """Nodes can't replace their roots at one instant. Until all have, the old one is what they have in common."""
+    old = commits.find_commit(folder)
+    if isinstance(old, Commit):
+        name = schema.replaced_name(old.root.attempt)
+        folder.delete([name])
+        folder.write(name, old.data)
+
+
+def _make_root(
+    staged: Staged, label: Label, to: Destination, receipts: Mapping[int, Receipt], layout: bytes | None
+) -> Root:
+    return Root(
+        features=(schema.COMPRESSION,) if staged.compress else (),
+        attempt=to.attempt,
+        sequence=to.sequence,
+        time=time.time(),
+        step=label.step,
+        epoch=label.epoch,
+        partial=label.partial,
+        metrics=commits.stored_metrics({**to.inherited_metrics, **label.metrics}),
+        size=sum(receipt.total_size for receipt in receipts.values()) + len(layout or b""),
+        world_size=len(to.leaders),
+        components=staged.holders,
+        indexes={writer: Reference(each.index_size, each.index_digest) for writer, each in receipts.items()},
+        layout=schema.reference(layout) if layout else None,
+        set_aside=to.set_aside,
+        config=msgspec.Raw(label.config),
+        history=[dict(entry) for entry in label.history],
+        origin=label.origin,
+    )

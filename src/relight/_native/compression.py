@@ -18,11 +18,12 @@ _PARAMETERS = zstandard.ZstdCompressionParameters(
 
 
 def planes_for(dtype: str, itemsize: int) -> str:
+    """The name of the split into planes that suits a dtype."""
     return {"float32": "4r", "complex64": "4r", "bfloat16": "2r"}.get(dtype, str(min(itemsize, 8)))
 
 
 def compress(block: memoryview, planes: str) -> tuple[str, bytes | memoryview]:
-    """How it was stored, and the bytes."""
+    """Returns the name of the split that was used, and the bytes. A block that doesn't shrink stays as it is."""
     width, rotate = _PLANES[planes]
     whole = len(block) // width * width
     elements = np.frombuffer(block[:whole], f"<u{width}")
@@ -34,11 +35,13 @@ def compress(block: memoryview, planes: str) -> tuple[str, bytes | memoryview]:
         packed = compressor.compress((elements >> (8 * plane)).astype(np.uint8).data)
         parts += [_LENGTH.pack(len(packed)), packed]
     data = b"".join([*parts, block[whole:]])
-    return (planes, data) if len(data) < len(block) else (RAW, block)
+    if len(data) < len(block):
+        return planes, data
+    return RAW, block
 
 
 def decompress(data: memoryview, planes: str, block: memoryview) -> None:
-    """Fills `block`. Malformed data is a `ValueError`."""
+    """Fills `block` with what `compress` was given. Malformed data is a `ValueError`."""
     if planes == RAW:
         block[:] = data
         return

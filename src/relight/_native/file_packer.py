@@ -32,26 +32,33 @@ class Slot(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class PackedFile:
+    """The plan of one data file: its safetensors header, and where each tensor goes after it."""
+
     component: str
     header: bytes
     size: int
     slots: list[Slot]  # in order, with no gaps
-    chunks: msgspec.Raw  # for the index
+    chunks: msgspec.Raw  # the same places, already encoded for the index
 
     def slots_in(self, start: int, stop: int) -> Sequence[Slot]:
+        """The slots that overlap those bytes of the file."""
         first = bisect.bisect_right(self.slots, start, key=lambda slot: slot.position + slot.size)
-        return self.slots[first : bisect.bisect_left(self.slots, stop, key=lambda slot: slot.position)]
+        end = bisect.bisect_left(self.slots, stop, key=lambda slot: slot.position)
+        return self.slots[first:end]
 
     def planes_at(self, start: int) -> str:
-        """How to compress a block: as suits the dtype that fills most of it."""
-        stop, share = start + BLOCK_SIZE, collections.Counter({"uint8": 0})
+        """How to compress the block at `start`: in the way that suits the dtype that fills most of it."""
+        stop = start + BLOCK_SIZE
+        share = collections.Counter({"uint8": 0})
         for slot in self.slots_in(start, stop):
             share[slot.dtype] += min(slot.position + slot.size, stop) - max(slot.position, start)
         dtype = share.most_common(1)[0][0]
         return compression.planes_for(dtype, dtypes.BY_NAME[dtype].itemsize)
 
 
-class _Entry(NamedTuple):
+class _Unplaced(NamedTuple):
+    """A part that has a file, but no position in it yet."""
+
     part: int
     tensor: str
     dtype: str
@@ -61,38 +68,46 @@ class _Entry(NamedTuple):
 
 
 def pack(captured: Captured, parts: Sequence[Part], frozen: Collection[int], limit: int) -> list[PackedFile]:
-    """Files of one component each and about `limit` bytes. `frozen` items get their own, which never change."""
-    groups: dict[tuple[str, bool], list[list[_Entry]]] = {}
+    """Puts `parts` into files that hold one component each, and about `limit` bytes.
+
+    The `frozen` items get files of their own, so that those files are the same from one save to the next.
+    """
+    groups: dict[tuple[str, bool], list[list[_Unplaced]]] = {}
     filled: dict[tuple[str, bool], int] = collections.defaultdict(int)
     for number, (item, shard) in enumerate(parts):
         _, tensor, dtype, shape, _ = captured.leaves[item]
-        data, box = captured.data[item], None
+        data = captured.data[item]
+        box = None
         if isinstance(data, Sharded) and shard is not None and data.shards[shard][0].size != data.shape:
             box = data.shards[shard][0]
             shape = box.size
         size = math.prod(shape) * dtypes.BY_NAME[dtype].itemsize
         key = (captured.components[item], item in frozen)
-        if key not in groups or (filled[key] and filled[key] + size > limit):
+        would_overflow = filled[key] > 0 and filled[key] + size > limit
+        if key not in groups or would_overflow:
             groups.setdefault(key, []).append([])
             filled[key] = 0
-        groups[key][-1].append(_Entry(number, tensor, dtype, tuple(shape), box, size))
+        groups[key][-1].append(_Unplaced(number, tensor, dtype, tuple(shape), box, size))
         filled[key] += size
     return [_pack_file(component, entries) for (component, _), files in groups.items() for entries in files]
 
 
-def _pack_file(component: str, entries: list[_Entry]) -> PackedFile:
+def _pack_file(component: str, entries: list[_Unplaced]) -> PackedFile:
     # Safetensors allows no gaps, so the widest elements go first to keep every tensor aligned.
     entries.sort(key=lambda entry: -dtypes.BY_NAME[entry.dtype].itemsize)
     table: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offsets, offset = [], 0
+    offsets = []
+    offset = 0
     for entry in entries:
-        key = entry.tensor[len(component) + 1 :] if entry.tensor.startswith(component + "/") else entry.tensor
-        key += f"@{','.join(map(str, entry.box.offset))}" if entry.box else ""
+        key = entry.tensor.removeprefix(f"{component}/")
+        if entry.box:
+            key += "@" + ",".join(map(str, entry.box.offset))
         while key in table:
             key += "~"
         dtype = dtypes.BY_NAME[entry.dtype]
-        # A dtype that safetensors lacks goes in as its bytes. The tree has the real one.
-        shape = entry.shape if dtype in dtypes.TO_SAFETENSORS else (*entry.shape, dtype.itemsize)
+        shape = entry.shape
+        if dtype not in dtypes.TO_SAFETENSORS:  # It goes in as its bytes. The tree has the real dtype.
+            shape = (*shape, dtype.itemsize)
         place = (offset, offset + entry.size)
         table[key] = {"dtype": dtypes.TO_SAFETENSORS.get(dtype, "U8"), "shape": shape, "data_offsets": place}
         offsets.append(offset)

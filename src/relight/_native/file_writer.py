@@ -9,31 +9,33 @@ import msgspec
 
 from relight._base.checksums import BLOCK_SIZE, digest
 from relight._base.parallel import run_each
-from relight._native import compression
+from relight._native import compression, schema
 from relight._native.file_packer import PackedFile
 from relight._native.schema import File, Frame
 from relight._storage import FileWriter, Folder
 
-_IN_FLIGHT = 96 << 20
+_IN_FLIGHT = 96 << 20  # bytes that all the threads together may hold
 
 
 class Payload(Protocol):
-    """Where the files' bytes come from."""
+    """Where the bytes of the data files come from: a snapshot, or the live tensors themselves."""
 
     @property
     def window(self) -> int:
         """How many bytes to ask for at once."""
 
     @property
-    def threads(self) -> int | None: ...
+    def threads(self) -> int | None:
+        """How many threads should read at once, or None to leave that to the store."""
 
     def read(self, file: PackedFile, start: int, stop: int, thread: int) -> memoryview:
-        """Good until that thread's next call."""
+        """Those bytes of `file`. They stay valid until the same `thread` calls again."""
 
-    def finish(self) -> None: ...
+    def finish(self) -> None:
+        """Called once everything has been read. It raises if what was read can't be trusted."""
 
 
-class Earlier(NamedTuple):
+class EarlierFile(NamedTuple):
     """A file of an earlier checkpoint, which a new one with the same content can be linked to."""
 
     folder: Folder
@@ -41,48 +43,70 @@ class Earlier(NamedTuple):
 
 
 class Written(NamedTuple):
+    """The data files of one rank, as its index describes them."""
+
     files: list[File]
-    size: int  # the bytes that were really written
+    size: int  # the bytes that were really written, so not those of linked files
 
 
 def write_files(
-    folder: Folder, packed: Mapping[str, PackedFile], payload: Payload, compress: bool, earlier: Sequence[Earlier] = ()
+    folder: Folder,
+    packed: Mapping[str, PackedFile],
+    payload: Payload,
+    compress: bool,
+    earlier: Sequence[EarlierFile] = (),
 ) -> Written:
-    """Returns when their contents are durable. `packed` is keyed by file name."""
+    """Writes the files in `packed`, which is keyed by their names, and returns when their contents are durable."""
     outputs = [_Output(folder, name, file, compress) for name, file in packed.items()]
-    linkable = {(old.file.size, old.file.digests): old for old in earlier if (old.file.frames is not None) == compress}
-    sizes = {size for size, _ in linkable}
-    linked: dict[str, File] = {}
-    candidates = [output for output in outputs if output.file.size in sizes]
-    _each_block(candidates, payload, folder, _Output.hash)
+    linkable = [old for old in earlier if (old.file.frames is not None) == compress]
+    linked = _link_unchanged(outputs, payload, folder, linkable)
 
-    def link(output: _Output, _: int) -> None:
-        old = linkable.get((output.file.size, b"".join(output.digests)))
-        if old and folder.link(output.name, old.folder, old.file.name):
-            linked[output.name] = msgspec.structs.replace(old.file, name=output.name, chunks=output.file.chunks)
-
-    run_each(link, candidates, folder.threads)
-    rest = [output for output in outputs if output.name not in linked]
+    unlinked = [output for output in outputs if output.name not in linked]
     with contextlib.ExitStack() as stack:
-        for output in rest:
+        for output in unlinked:
             stack.callback(output.close)
-        _each_block(rest, payload, folder, _Output.write)
+        _each_block(unlinked, payload, folder, _Output.write)
     payload.finish()
+
     files = [linked.get(output.name) or output.describe() for output in outputs]
     return Written(files, sum(file.stored_size for file in files if file.name not in linked))
 
 
+def _link_unchanged(
+    outputs: list["_Output"], payload: Payload, folder: Folder, earlier: Sequence[EarlierFile]
+) -> dict[str, File]:
+    """Links each output that has the content of an earlier file to that file. Returns their entries, by name."""
+    by_content = {(old.file.size, old.file.digests): old for old in earlier}
+    sizes = {old.file.size for old in earlier}
+    candidates = [output for output in outputs if output.file.size in sizes]
+    _each_block(candidates, payload, folder, _Output.hash)
+    linked: dict[str, File] = {}
+
+    def link(output: _Output, _: int) -> None:
+        old = by_content.get((output.file.size, b"".join(output.digests)))
+        if old and folder.link(output.name, old.folder, old.file.name):
+            linked[output.name] = msgspec.structs.replace(old.file, name=output.name, chunks=output.file.chunks)
+
+    run_each(link, candidates, folder.threads)
+    return linked
+
+
 class _Output:
-    """A file that is opened by the first thread to reach it, and finished by the last."""
+    """One data file while it is written. The first thread to reach it opens it, and the last one finishes it.
+
+    Any thread may call `hash` and `write`, each for blocks of its own.
+    """
 
     def __init__(self, folder: Folder, name: str, file: PackedFile, compress: bool) -> None:
-        self.folder, self.name, self.file = folder, name, file
-        blocks = -(-file.size // BLOCK_SIZE)
-        self.digests = [b""] * blocks
+        self.folder = folder
+        self.name = name
+        self.file = file
+        self.digests = [b""] * schema.block_count(file.size)
         self._frames: dict[int, Frame] | None = {} if compress else None
         self._writer: FileWriter | None = None
         self._lock = threading.Lock()
-        self._end, self._left = 0, file.size
+        self._compressed_size = 0
+        self._unwritten = file.size
 
     def hash(self, start: int, data: memoryview) -> None:
         for at in range(0, len(data), BLOCK_SIZE):
@@ -91,19 +115,22 @@ class _Output:
     def write(self, start: int, data: memoryview) -> None:
         self.hash(start, data)
         with self._lock:
-            writer = self._writer = self._writer or self.folder.writer(self.name, self.file.size)
+            if self._writer is None:
+                self._writer = self.folder.writer(self.name, self.file.size)
+            writer = self._writer
         if self._frames is None:
             writer.write(start, data)
         else:
             for at in range(0, len(data), BLOCK_SIZE):
                 planes, packed = compression.compress(data[at : at + BLOCK_SIZE], self.file.planes_at(start + at))
                 with self._lock:
-                    position, self._end = self._end, self._end + len(packed)
+                    position = self._compressed_size
+                    self._compressed_size += len(packed)
                 self._frames[start + at] = Frame(position, len(packed), planes, digest(packed))
                 writer.write(position, memoryview(packed))
         with self._lock:
-            self._left -= len(data)
-            is_last = not self._left
+            self._unwritten -= len(data)
+            is_last = not self._unwritten
         if is_last:
             writer.finish()
             self.close()
@@ -114,18 +141,23 @@ class _Output:
             writer.close()
 
     def describe(self) -> File:
-        frames = None if self._frames is None else [frame for _, frame in sorted(self._frames.items())]
+        """The file's entry in the index."""
+        frames = None
+        if self._frames is not None:
+            frames = [frame for _, frame in sorted(self._frames.items())]
         return File(self.name, self.file.size, b"".join(self.digests), self.file.chunks, frames)
 
 
 def _each_block(
     outputs: list[_Output], payload: Payload, folder: Folder, use: Callable[[_Output, int, memoryview], None]
 ) -> None:
+    """Calls `use` on each window of each file, from several threads."""
     window = payload.window
 
     def run(task: tuple[_Output, int], thread: int) -> None:
         output, start = task
-        use(output, start, payload.read(output.file, start, min(start + window, output.file.size), thread))
+        stop = min(start + window, output.file.size)
+        use(output, start, payload.read(output.file, start, stop, thread))
 
     tasks = [(output, start) for output in outputs for start in range(0, output.file.size, window)]
     run_each(run, tasks, payload.threads or max(1, min(folder.threads, _IN_FLIGHT // window)))

@@ -1,13 +1,15 @@
-"""Who writes what. The ranks agree on it once, and afterwards only confirm that their tensors are the same ones.
+"""Decides who writes what. Everything here is a pure function of what the ranks say that they hold.
 
-A tensor that several families of ranks hold under one name is stored once only if its hashes are equal at this save.
+A *family* is a set of ranks that are known to hold parts of one and the same tensor, such as the ranks of a DTensor's
+mesh or DDP's replicas. A tensor that several families hold under one name is stored once only if its hashes are equal
+at this save. Throughout, a box of None stands for the whole tensor.
 """
 
 import collections
 import heapq
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -22,31 +24,37 @@ from relight._torch.sharding import Sharded
 
 _WORTH_A_WRITER = 4096  # bytes; every writer is one more index for each reader
 
+BoxDigest = tuple[str, Box | None, bytes]  # a tensor's name, a box of it, and the hash of the values there
+
 
 class Geometry(NamedTuple):
-    """What one rank holds of a tensor."""
+    """Which boxes of a tensor one rank holds, and in which family."""
 
     family: int
-    boxes: tuple[Box | None, ...]  # None for all of it
+    boxes: tuple[Box | None, ...]
 
 
 class Listing(NamedTuple):
+    """One tensor in a rank's catalog."""
+
     tensor: str
     dtype: str
     shape: Shape
-    geometry: int
+    geometry: int  # a position in the rank's `Inventory.geometries`
 
 
 class Inventory(NamedTuple):
-    """The catalog is the same on ranks that differ only in which boxes they hold."""
+    """What one rank holds. Ranks that differ only in their boxes have the same large catalog, which travels once."""
 
     catalog: list[Listing]
     geometries: list[Geometry]
 
 
 class Partition(msgspec.Struct, frozen=True):
-    layout: Layout  # whose `differing` has only what can't be equal
-    checked: frozenset[str]
+    """The agreed division of the work. It holds for as long as no rank's inventory changes."""
+
+    layout: Layout  # its `differing` has only the tensors that can't be equal, whatever their values
+    checked: frozenset[str]  # the tensors whose hashes must be compared at each save
 
 
 class Part(NamedTuple):
@@ -56,122 +64,201 @@ class Part(NamedTuple):
     shard: int | None = None
 
 
-def inventory(captured: Captured, own_family: int) -> Inventory:
+class _Holding(NamedTuple):
+    """What one rank has of one tensor."""
+
+    rank: int
+    geometry: Geometry
+    shape: Shape
+
+
+class _Split(NamedTuple):
+    """One way in which tensors are spread over the ranks."""
+
+    number: int  # its position in `Layout.splits`
+    shares: list[Share]
+    family_count: int
+    is_cut_alike: bool  # whether every family cuts the tensor into the same boxes
+
+
+class _Load(NamedTuple):
+    """A tensor that some holder has to write."""
+
+    size: int
+    tensor: str
+    split: int
+
+
+def boxes_of(sharded: Sharded) -> list[Box | None]:
+    """The box of each of this rank's shards."""
+    return [None if box.size == sharded.shape else box for box, _ in sharded.shards]
+
+
+def inventory(captured: Captured, global_rank: int) -> Inventory:
+    """Lists this rank's tensors. One that isn't known to be shared with other ranks is in a family of its own."""
     replicas = captured.graph.replicas()
+    # Negative, since rank 0 alone and a group that starts with rank 0 are different families.
+    own_family = -1 - global_rank
     numbers: dict[tuple[Geometry, Shape | None], int] = {}
     catalog = []
     for (_, tensor, dtype, shape, _), data in zip(captured.leaves, captured.data, strict=True):
+        key: tuple[Geometry, Shape | None]
         if isinstance(data, Sharded):
-            boxes = tuple(box if box.size != shape else None for box, _ in data.shards)
-            key = Geometry(data.family, boxes or (Box.whole((0,) * max(len(shape), 1)),)), shape
-            catalog.append(Listing(tensor, dtype, shape, numbers.setdefault(key, len(numbers))))
+            # A rank with no shard still belongs to the family, so it lists an empty box.
+            boxes = boxes_of(data) or [Box.whole((0,) * max(len(shape), 1))]
+            key = Geometry(data.family, tuple(boxes)), shape
         else:
-            known = replicas.get(devices.address(data)) if replicas and isinstance(data, torch.Tensor) else None
-            # Negative, since rank 0 alone and a group that starts with rank 0 are different families.
-            geometry = Geometry(-1 - own_family if known is None else known, (None,))
-            catalog.append(Listing(tensor, dtype, tuple(shape), numbers.setdefault((geometry, None), len(numbers))))
+            family = own_family
+            if replicas and isinstance(data, torch.Tensor):
+                family = replicas.get(devices.address(data), own_family)
+            key = Geometry(family, (None,)), None
+        catalog.append(Listing(tensor, dtype, tuple(shape), numbers.setdefault(key, len(numbers))))
     return Inventory(catalog, [geometry for geometry, _ in numbers])
 
 
 def make_partition(
     catalogs: Sequence[tuple[list[int], list[Listing]]], geometries: Sequence[list[Geometry]]
 ) -> Partition:
-    """`catalogs` has each distinct catalog with its ranks, and `geometries` an item for each rank."""
-    uses: dict[str, list[tuple[int, Listing]]] = collections.defaultdict(list)
-    for number, (_, catalog) in enumerate(catalogs):
+    """`catalogs` has each distinct catalog with its ranks, and `geometries` has an item for each rank."""
+    listings: dict[str, list[tuple[int, Listing]]] = collections.defaultdict(list)
+    for catalog_number, (_, catalog) in enumerate(catalogs):
         for listing in catalog:
-            uses[listing.tensor].append((number, listing))
-    splits: list[list[Share]] = []
-    known: dict[Any, tuple[int, set[frozenset[Box | None]], int]] = {}
-    pools: dict[tuple[int, int], list[tuple[int, str, int]]] = collections.defaultdict(list)
-    checked, differing = set(), set()
-    for tensor, used in uses.items():
-        signature = tuple((number, listing.geometry) for number, listing in used)
-        if signature not in known:
-            held = [(rank, geometries[rank][one.geometry], one.shape) for n, one in used for rank in catalogs[n][0]]
-            split, families = _split(tensor, sorted(held, key=lambda holding: holding[0]))
-            known[signature] = (len(splits), set(families), len(families))
-            splits.append(split)
-        number, cuts, family_count = known[signature]
-        if len(cuts) > 1 or len({(listing.dtype, listing.shape) for _, listing in used}) > 1:
+            listings[listing.tensor].append((catalog_number, listing))
+
+    # Most tensors are spread like some other, so each distinct way is worked out once.
+    splits: dict[tuple[tuple[int, int], ...], _Split] = {}
+    loads: dict[tuple[int, int], list[_Load]] = collections.defaultdict(list)  # by first holder and count of holders
+    checked: set[str] = set()
+    differing: set[str] = set()
+    for tensor, listed in listings.items():
+        signature = tuple((catalog_number, listing.geometry) for catalog_number, listing in listed)
+        if signature not in splits:
+            holdings = [
+                _Holding(rank, geometries[rank][listing.geometry], listing.shape)
+                for catalog_number, listing in listed
+                for rank in catalogs[catalog_number][0]
+            ]
+            splits[signature] = _make_split(len(splits), tensor, holdings)
+        split = splits[signature]
+
+        has_one_type = len({(listing.dtype, listing.shape) for _, listing in listed}) == 1
+        if not (split.is_cut_alike and has_one_type):
             differing.add(tensor)
-        elif family_count > 1:
+        elif split.family_count > 1:
             checked.add(tensor)
-        first, holders = used[0][1], splits[number][0].ranks
-        size = math.prod(first.shape) * dtypes.BY_NAME[first.dtype].itemsize // len(splits[number])
-        pools[holders[0], len(holders)].append((size, tensor, number))
-    turns = {tensor: place for (_, count), pool in pools.items() for tensor, place in _take_turns(pool, count).items()}
-    return Partition(Layout(splits, turns, frozenset(differing)), frozenset(checked))
+
+        _, first = listed[0]
+        holders = split.shares[0].ranks
+        size = math.prod(first.shape) * dtypes.BY_NAME[first.dtype].itemsize // len(split.shares)
+        loads[holders[0], len(holders)].append(_Load(size, tensor, split.number))
+
+    turns: dict[str, tuple[int, int]] = {}
+    for (_, holder_count), load in loads.items():
+        turns |= _take_turns(load, holder_count)
+    layout = Layout([split.shares for split in splits.values()], turns, frozenset(differing))
+    return Partition(layout, frozenset(checked))
 
 
-def _split(tensor: str, held: list[tuple[int, Geometry, Shape]]) -> tuple[list[Share], list[frozenset[Box | None]]]:
-    """The shares of a tensor, and the boxes that each family cuts it into."""
+def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Split:
+    """Groups the ranks by the boxes that they hold, and checks that each family has all of the tensor."""
     shares: dict[Box | None, Share] = {}
-    families: dict[int, tuple[Shape, set[Box | None]]] = {}
-    for rank, (family, boxes), shape in held:
-        families.setdefault(family, (shape, set()))[1].update(box for box in boxes if box is None or box.numel)
+    shapes: dict[int, Shape] = {}
+    cuts: dict[int, set[Box | None]] = {}
+    for rank, (family, boxes), shape in sorted(holdings, key=lambda holding: holding.rank):
+        shapes.setdefault(family, shape)
+        cuts.setdefault(family, set()).update(box for box in boxes if box is None or box.numel)
         for box in boxes:
-            share = shares.get(box) or shares.setdefault(box, Share(box, [], []))
-            share.ranks.append(rank)
-            share.families.append(family)
-    for shape, cut in families.values():
-        if cut != {None} and not tiles([box or Box.whole(shape) for box in cut], Box.whole(shape)):
+            if box not in shares:
+                shares[box] = Share(box, [], [])
+            shares[box].ranks.append(rank)
+            shares[box].families.append(family)
+
+    for family, cut in cuts.items():
+        whole = Box.whole(shapes[family])
+        if cut != {None} and not tiles([box or whole for box in cut], whole):
             raise UnsupportedValueError(
                 f"The ranks that are saving don't hold all of {tensor} between them. Every rank that has a shard of it "
                 "must have it in its state, and take part in the save."
             )
-    return list(shares.values()), [frozenset(cut) for _, cut in families.values()]
+    is_cut_alike = len({frozenset(cut) for cut in cuts.values()}) == 1
+    return _Split(number, list(shares.values()), len(cuts), is_cut_alike)
 
 
-def _take_turns(pool: list[tuple[int, str, int]], holders: int) -> dict[str, tuple[int, int]]:
-    """Gives each tensor, the largest first, to the holder with the least to write."""
-    count = max(1, min(holders, sum(size for size, _, _ in pool) // _WORTH_A_WRITER))
-    loads, places = [(0, turn) for turn in range(count)], {}
-    for size, tensor, split in sorted(pool, reverse=True):
-        load, turn = loads[0]
-        heapq.heapreplace(loads, (load + size, turn))
+def _take_turns(loads: list[_Load], holder_count: int) -> dict[str, tuple[int, int]]:
+    """Gives each tensor, the largest first, to the holder with the least to write. Returns its split and its turn."""
+    total = sum(load.size for load in loads)
+    writer_count = max(1, min(holder_count, total // _WORTH_A_WRITER))
+    writers = [(0, turn) for turn in range(writer_count)]  # a heap of bytes to write, and whose they are
+    places = {}
+    for size, tensor, split in sorted(loads, reverse=True):
+        assigned, turn = writers[0]
+        heapq.heapreplace(writers, (assigned + size, turn))
         places[tensor] = (split, turn)
     return places
 
 
-def find_differing(reports: Sequence[Sequence[tuple[str, Any, bytes]]]) -> list[str]:
-    """Each report has the hash of every box that some ranks hold of the tensors to be checked."""
-    first: dict[tuple[str, Any], bytes] = {}
-    return sorted(
-        {tensor for report in reports for tensor, box, h in report if first.setdefault((tensor, box), h) != h}
-    )
+def find_differing(reports: Sequence[Sequence[BoxDigest]]) -> list[str]:
+    """The tensors of which two reports give different hashes for the same box."""
+    first_seen: dict[tuple[str, Box | None], bytes] = {}
+    differing = set()
+    for report in reports:
+        for tensor, box, hashed in report:
+            if first_seen.setdefault((tensor, box), hashed) != hashed:
+                differing.add(tensor)
+    return sorted(differing)
 
 
-def own_parts(captured: Captured, layout: Layout, rank: int, present: Collection[int]) -> list[Part]:
-    """What `rank` writes into a folder that the `present` ranks use."""
-    mine: dict[tuple[int, int, bool], set[Box | None]] = {}
+def own_parts(captured: Captured, layout: Layout, rank: int, same_folder: Collection[int]) -> list[Part]:
+    """What `rank` writes into the folder that the ranks in `same_folder` use."""
+    own_boxes: dict[tuple[int, int, bool], set[Box | None]] = {}
     parts = []
-    for item, (leaf, data) in enumerate(zip(captured.leaves, captured.data, strict=True)):
-        key = number, turn, differs = *layout.tensors[leaf[1]], leaf[1] in layout.differing
-        if key not in mine:
-            split = layout.splits[number]
-            family = family_in(split, rank) if differs else None
-            mine[key] = {s.box for s in split if rank in s.ranks and writer_of(s, turn, family, present) == rank}
+    for item, ((_, tensor, *_), data) in enumerate(zip(captured.leaves, captured.data, strict=True)):
+        split_number, turn = layout.tensors[tensor]
+        differs = tensor in layout.differing
+        key = (split_number, turn, differs)
+        if key not in own_boxes:
+            shares = layout.splits[split_number]
+            family = family_in(shares, rank) if differs else None
+            own_boxes[key] = {
+                share.box
+                for share in shares
+                if rank in share.ranks and writer_of(share, turn, family, same_folder) == rank
+            }
         if isinstance(data, Sharded):
-            boxes = (box if box.size != data.shape else None for box, _ in data.shards)
-            parts += [Part(item, shard) for shard, box in enumerate(boxes) if box in mine[key]]
-        elif None in mine[key]:
+            parts += [Part(item, shard) for shard, box in enumerate(boxes_of(data)) if box in own_boxes[key]]
+        elif None in own_boxes[key]:
             parts.append(Part(item))
     return parts
 
 
-def choose_holders(digests: Sequence[dict[str, bytes]], nodes: Sequence[int]) -> dict[str, Holders]:
-    """For each component, which rank stores each rank's tree: the first on its node that has the same one."""
+def choose_holders(digests: Sequence[dict[str, bytes]], leaders: Sequence[int]) -> dict[str, Holders]:
+    """For each component, which rank stores each rank's tree: the first on its node that has the same one.
+
+    `digests` has, for each rank, the hash of each of its components' trees.
+    """
     holders: dict[str, Holders] = {}
     for name in dict.fromkeys(name for own in digests for name in own):
-        first: dict[tuple[int, bytes], int] = {}
-        ranks = [first.setdefault((nodes[r], own[name]), r) if name in own else None for r, own in enumerate(digests)]
-        if len(first) == 1 and ranks[0] is not None and None not in ranks:
-            holders[name] = ranks[0]
+        first_with: dict[tuple[int, bytes], int] = {}
+        by_rank: list[int | None] = []
+        for rank, own in enumerate(digests):
+            if name in own:
+                by_rank.append(first_with.setdefault((leaders[rank], own[name]), rank))
+            else:
+                by_rank.append(None)
+
+        if len(first_with) == 1 and None not in by_rank:
+            holders[name] = 0
+        elif len(first_with) == len(by_rank):
+            holders[name] = "own"
         else:
-            holders[name] = "own" if len(first) == len(ranks) else ranks
+            holders[name] = by_rank
     return holders
 
 
 def holder_for(holders: Holders, rank: int) -> int | None:
-    return holders[rank] if isinstance(holders, list) else rank if holders == "own" else holders
+    """The rank whose index has the tree that `rank` saved, or None if `rank` had no such component."""
+    if isinstance(holders, list):
+        return holders[rank]
+    if holders == "own":
+        return rank
+    return holders

@@ -43,6 +43,8 @@ class Reference(Struct, frozen=True, array_like=True):
 
 
 class Root(Struct, frozen=True, kw_only=True):
+    """`checkpoint.json`. It vouches for every index, and a checkpoint exists exactly when its root does."""
+
     format: str = "relight"
     version: int = VERSION
     features: tuple[str, ...] = ()
@@ -65,6 +67,8 @@ class Root(Struct, frozen=True, kw_only=True):
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
+    """Where a tensor, or one box of it, starts in a data file."""
+
     tensor: str
     position: Count
     box: Box | None = None  # None for the whole tensor
@@ -80,6 +84,8 @@ class Frame(Struct, frozen=True, array_like=True):
 
 
 class File(Struct, frozen=True, omit_defaults=True):
+    """What an index says about one data file."""
+
     name: Annotated[str, Meta(pattern=rf"\A{_DATA_FILE}\Z")]
     size: Count  # before any compression
     digests: bytes  # one for each block
@@ -88,10 +94,15 @@ class File(Struct, frozen=True, omit_defaults=True):
 
     @property
     def stored_size(self) -> int:
-        return self.size if self.frames is None else sum(frame.size for frame in self.frames)
+        """The size of the file as it is stored, so after any compression."""
+        if self.frames is None:
+            return self.size
+        return sum(frame.size for frame in self.frames)
 
 
 class Index(Struct, frozen=True):
+    """What one rank wrote: the trees of the components that it is the holder of, and its data files."""
+
     trees: dict[str, Raw]
     files: list[File]
 
@@ -112,20 +123,29 @@ class Layout(Struct, frozen=True):
     differing: frozenset[str] = frozenset()  # each family wrote its own copy of these
 
 
+def block_count(size: int) -> int:
+    """How many blocks, each with a digest of its own, a file of `size` bytes has."""
+    return -(-size // BLOCK_SIZE)
+
+
 def new_attempt() -> str:
+    """A random name for one try at a save. It is in the name of every file that the try writes."""
     return secrets.token_hex(6)
 
 
 def step_folder(step: int, beside_whole: bool = False) -> str:
+    """The name of a step's folder, or of the one for a partial checkpoint of a step that has a whole one."""
     return f"step-{step:08d}{'-partial' if beside_whole else ''}"
 
 
 def step_of(folder_name: str) -> int | None:
+    """The step that a folder is named for, or None if it isn't a step folder."""
     match = _STEP_FOLDER.fullmatch(folder_name)
     return int(match[1]) if match else None
 
 
 def index_name(attempt: str, writer: int | None) -> str:
+    """The name of a rank's index, or for None that of the layout."""
     return f"index-{attempt}-{'layout' if writer is None else writer}.json"
 
 
@@ -135,6 +155,7 @@ def data_name(component: str, attempt: str, writer: int, number: int, compressed
 
 
 def replaced_name(attempt: str) -> str:
+    """The name under which a node keeps a root that it has replaced, until every node has replaced its own."""
     return f"replaced-{attempt}.json"
 
 
@@ -150,7 +171,9 @@ def is_probe(file_name: str) -> bool:
 def attempt_of(file_name: str) -> str | None:
     """The attempt that wrote a file, or None if it isn't ours."""
     match = _OUR_FILE.fullmatch(file_name)
-    return next(filter(None, match.groups())) if match else None
+    if match is None:
+        return None
+    return next(filter(None, match.groups()))
 
 
 def reference(data: bytes) -> Reference:
@@ -158,10 +181,12 @@ def reference(data: bytes) -> Reference:
 
 
 def corrupt(path: str, problem: str) -> CorruptCheckpointError:
+    """The error for a damaged file. `problem` completes a sentence that starts with its path."""
     return CorruptCheckpointError(f"{path} {problem}. Use an earlier checkpoint, or another copy of this one.")
 
 
 def parse(data: bytes | Raw, shape: type[T], path: str) -> T:
+    """Decodes JSON as `shape`. Anything that doesn't fit is damage to the file at `path`."""
     try:
         return msgspec.json.decode(data, type=shape)
     except (ValueError, RecursionError) as error:
@@ -169,6 +194,7 @@ def parse(data: bytes | Raw, shape: type[T], path: str) -> T:
 
 
 def _seal(body: bytes) -> bytes:
+    """Ends an unclosed JSON object with a field that holds the hash of every byte before it."""
     return body + b',\n  "checksum": "' + digest(body).hex().encode() + b'"\n}\n'
 
 
@@ -180,7 +206,7 @@ def _is_sealed(data: bytes) -> bool:
 
 
 def encode_root(root: Root) -> bytes:
-    """A field a line, for people. The last is the hash of every byte before it."""
+    """The sealed JSON of a root, with one field on each line so that people can read it."""
     fields = (
         b'  "%s": %s' % (name.encode(), msgspec.json.encode(getattr(root, name))) for name in Root.__struct_fields__
     )
@@ -196,12 +222,11 @@ class _Preamble(Struct):
 
 
 def decode_root(data: bytes, path: str) -> Root:
+    """Checks and decodes a root. It tells a damaged one from one that a later release wrote."""
     preamble = parse(data, _Preamble, path)
-    # A later version may be sealed in another way, so the version comes first, unless one flipped bit explains it.
-    flipped = (preamble.version ^ VERSION).bit_count() == 1 and _is_sealed(
-        data.replace(b'"version": %d' % preamble.version, b'"version": %d' % VERSION, 1)
-    )
-    if preamble.format == "relight" and preamble.version > VERSION and not flipped:
+    # A later version may be sealed in another way, so the version is looked at before the seal.
+    is_newer = preamble.format == "relight" and preamble.version > VERSION
+    if is_newer and not _is_flipped_version(data, preamble.version):
         raise UnsupportedFormatError(
             f"{path} has format version {preamble.version}, and this relight reads up to {VERSION}. Upgrade relight."
         )
@@ -210,10 +235,24 @@ def decode_root(data: bytes, path: str) -> Root:
     if unknown := sorted(set(preamble.features) - FEATURES):
         raise UnsupportedFormatError(f"{path} needs features that this relight lacks: {unknown}. Upgrade relight.")
     root = parse(data, Root, path)
-    ranks_listed = all(
-        not isinstance(where, list) or len(where) == root.world_size for where in root.components.values()
-    )
-    numbers = all(value in ("nan", "inf", "-inf") for value in root.metrics.values() if isinstance(value, str))
-    if not (ranks_listed and numbers and root.indexes and all(0 <= rank < root.world_size for rank in root.indexes)):
+    if not _is_consistent(root):
         raise corrupt(path, "contradicts itself")
     return root
+
+
+def _is_flipped_version(data: bytes, version: int) -> bool:
+    """Whether this is a root of today's version, in whose version number one bit has flipped."""
+    if (version ^ VERSION).bit_count() != 1:
+        return False
+    return _is_sealed(data.replace(b'"version": %d' % version, b'"version": %d' % VERSION, 1))
+
+
+def _is_consistent(root: Root) -> bool:
+    holder_lists = [holders for holders in root.components.values() if isinstance(holders, list)]
+    spelled_metrics = [value for value in root.metrics.values() if isinstance(value, str)]
+    return (
+        all(len(holders) == root.world_size for holders in holder_lists)
+        and all(value in ("nan", "inf", "-inf") for value in spelled_metrics)
+        and len(root.indexes) > 0
+        and all(0 <= rank < root.world_size for rank in root.indexes)
+    )

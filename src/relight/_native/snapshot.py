@@ -17,14 +17,22 @@ from relight._torch import devices
 
 
 class Arena:
-    window, threads = BLOCK_SIZE, None
+    """Host memory that holds the bytes of a rank's data files, one after another. It is a `Payload`.
+
+    The training thread fills it, and the writing threads then read it. Its `Stager` keeps the two from overlapping.
+    """
+
+    window = BLOCK_SIZE
+    threads = None
 
     def __init__(self, size: int, on: Collection[torch.device]) -> None:
         self._memory = allocate(size)
         self._files: Sequence[PackedFile] = ()
         self._starts: dict[PackedFile, int] = {}
         self._views: list[torch.Tensor] = []
-        weakref.finalize(self, _release, devices.pin(self._memory, on), self._memory).atexit = False
+        unpin = devices.pin(self._memory, on)
+        finalizer = weakref.finalize(self, _release, unpin, self._memory)
+        finalizer.atexit = False  # At exit a save may still be reading it.
 
     @staticmethod
     def size_for(files: Sequence[PackedFile]) -> int:
@@ -34,10 +42,12 @@ class Arena:
         return self.size_for(files) <= len(self._memory)
 
     def views(self, files: Sequence[PackedFile], parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """For each part, its place in its file."""
+        """For each part, a tensor of its dtype and shape that lies where its file wants it."""
         if files is not self._files:
-            self._files, self._starts = (), {}
-            views, start = list(parts), 0
+            self._files = ()  # If this is interrupted, the next call must start again.
+            self._starts = {}
+            views = list(parts)
+            start = 0
             with torch.inference_mode(False):
                 flat = torch.frombuffer(self._memory, dtype=torch.uint8)
                 for file in files:
@@ -47,7 +57,8 @@ class Arena:
                         place = flat[start + position : start + position + size]
                         views[part] = place.view(parts[part].dtype).view(parts[part].shape)
                     start += round_up(file.size)
-            self._files, self._views = files, views
+            self._views = views
+            self._files = files
         return self._views
 
     def read(self, file: PackedFile, start: int, stop: int, thread: int) -> memoryview:
@@ -58,29 +69,41 @@ class Arena:
 
 
 def _release(unpin: Callable[[], None], memory: memoryview) -> None:
-    """Holds `memory` until it is unpinned."""
+    """`memory` is passed only so that it stays alive until it has been unpinned."""
     unpin()
 
 
 class SnapshotCopy:
-    """Tensors on their way into the arena, as they are when this is made."""
+    """Tensors on their way into the arena.
+
+    On an accelerator, the copy sees the work that was queued before this object was made, and none of the later work.
+    """
 
     def __init__(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], on_host: bool) -> None:
         self._pairs = targets, sources
         self._transfer = None if on_host else devices.Transfer({source.device for source in sources})
 
     def run(self) -> None:
+        """Copies, and lets go of the live tensors. Any thread may call it, once."""
         pairs, self._pairs = self._pairs, ((), ())
-        (self._transfer.copy if self._transfer else devices.copy_on_host)(*pairs)
+        if self._transfer:
+            self._transfer.copy(*pairs)
+        else:
+            devices.copy_on_host(*pairs)
 
 
 class Overlap:
-    """A copy that goes on behind training, of tensors that nothing should change until someone has waited for it."""
+    """A copy that goes on behind training, of tensors that nothing should change until someone has waited for it.
+
+    The save thread calls `run` and then `check`. The training thread calls `wait` before it changes the tensors.
+    """
 
     def __init__(self, copy: SnapshotCopy, watched: list[torch.Tensor]) -> None:
-        self._copy, self._watched = copy, watched
+        self._copy = copy
+        self._watched = watched
         self._versions = devices.versions(watched)
-        self._copied, self._checking = threading.Event(), threading.Lock()
+        self._copied = threading.Event()
+        self._checking = threading.Lock()
         self._changed: list[torch.Tensor] = []
 
     def run(self) -> None:
@@ -90,7 +113,7 @@ class Overlap:
             self._copied.set()
 
     def wait(self) -> None:
-        """After this the tensors may change."""
+        """Returns once the copy is done, so that the tensors may change. It notes any that changed too early."""
         self._copied.wait()
         with self._checking:
             watched, self._watched = self._watched, []
@@ -98,7 +121,11 @@ class Overlap:
             self._changed += [t for t, old, new in zip(watched, self._versions, now, strict=False) if old != new]
 
     def check(self) -> None:
-        # Not when the copy ends: torch moves a counter after the write, so one in progress then would be missed.
+        """Raises if a tensor changed while it was being copied.
+
+        Call it as late as possible. torch moves a tensor's version counter after it writes, so a write that was in
+        progress when the copy ended would be missed by a check at that moment.
+        """
         self.wait()
         if changed := self._changed:
             raise CheckpointError(

@@ -12,8 +12,11 @@ from relight._storage import Folder
 _PATIENCE = 5.0  # seconds, for a network file system to show another host's new file
 
 
-def find_nodes(folder: Folder, meeting: Meeting, each_node: bool) -> list[int]:
-    """For each rank, the first rank that sees its folder."""
+def find_leaders(folder: Folder, meeting: Meeting, each_node: bool) -> list[int]:
+    """Collective. For each rank, its leader: the first rank that sees the same folder under that path.
+
+    Unless `each_node` is set, it is an error if the ranks don't all see one folder.
+    """
     world = meeting.world
     if world.size == 1:
         return [0]
@@ -25,30 +28,33 @@ def find_nodes(folder: Folder, meeting: Meeting, each_node: bool) -> list[int]:
         folder.write(probes[world.rank], b"")
     try:
         meeting.barrier()
+        leader = world.rank
         if each_node:
             seen = folder.entries()
-            first = next((rank for rank, probe in enumerate(probes) if probe in seen), world.rank)
-        else:
-            first = 0 if _appears(folder, probes[0], min(_PATIENCE, world.timeout / 2)) else world.rank
-
-        def judge(nodes: list[int]) -> list[int] | None:
-            if not each_node and any(nodes):
-                raise StorageError(
-                    f"{folder} isn't one folder for all ranks: what rank 0 writes there is not seen by "
-                    f"{name_ranks([rank for rank, node in enumerate(nodes) if node])}. Use a shared file system or an "
-                    "object store, or give a Checkpointer each_node=True."
-                )
-            if any(nodes[node] != node for node in nodes):
-                raise StorageError(
-                    f"The ranks disagree on who shares {folder}. Give each node a folder on its own disk."
-                )
-            return nodes if any(nodes) else None
-
-        return meeting.decide(first, judge, (StorageError,)) or [0] * world.size
+            leader = next((rank for rank, probe in enumerate(probes) if probe in seen), world.rank)
+        elif _appears(folder, probes[0], min(_PATIENCE, world.timeout / 2)):
+            leader = 0
+        leaders = meeting.decide(leader, lambda answers: _judge(answers, folder, each_node), (StorageError,))
+        return leaders or [0] * world.size
     finally:
         if writes:
             with contextlib.suppress(StorageError):
                 folder.delete([probes[world.rank]])
+
+
+def _judge(leaders: list[int], folder: Folder, each_node: bool) -> list[int] | None:
+    """Checks the ranks' answers. The usual case of one folder for all is None, which keeps the reply small."""
+    apart = [rank for rank, leader in enumerate(leaders) if leader != 0]
+    if not apart:
+        return None
+    if not each_node:
+        raise StorageError(
+            f"{folder} isn't one folder for all ranks: what rank 0 writes there is not seen by {name_ranks(apart)}. "
+            "Use a shared file system or an object store, or give a Checkpointer each_node=True."
+        )
+    if any(leaders[leader] != leader for leader in leaders):
+        raise StorageError(f"The ranks disagree on who shares {folder}. Give each node a folder on its own disk.")
+    return leaders
 
 
 def _appears(folder: Folder, name: str, patience: float) -> bool:

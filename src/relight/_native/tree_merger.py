@@ -4,6 +4,7 @@ Ranks hold different parts of models and optimizers, so those are joined. Anythi
 """
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 from relight._base.tree import Node, PerRank, empty_like
@@ -12,7 +13,7 @@ JOINED = ("module", "optimizer")
 
 
 def merge(trees: list[Any], is_own: bool) -> Any:
-    """If `is_own`, the first tree is the reader's own rank's, and wins wherever they differ."""
+    """One tree for `trees`. If `is_own`, the first is the reading rank's own, and wins wherever they differ."""
     first = trees[0]
     if len(trees) == 1:
         return first
@@ -20,18 +21,35 @@ def merge(trees: list[Any], is_own: bool) -> Any:
         if isinstance(first, Node) and all(_alike(tree, first) for tree in trees):
             return _node(trees, is_own)
         if isinstance(first, dict):
-            common = set(first).intersection(*trees)
-            if all(key in common or _is_joined(value) for tree in trees for key, value in tree.items()):
+            if _can_unite(trees):
                 return _union(trees, is_own)
         elif type(first) in (list, tuple, collections.deque):
             if all(len(tree) == len(first) for tree in trees):
-                items = [merge(list(column), is_own) for column in zip(*trees, strict=True)]
-                return (
-                    collections.deque(items, first.maxlen) if type(first) is collections.deque else type(first)(items)
-                )
-        elif all(tree == first or (tree != tree and first != first) for tree in trees):
+                return _sequence(trees, is_own)
+        elif all(_is_equal(tree, first) for tree in trees):
             return first
-    return first if is_own or isinstance(first, PerRank) else PerRank(first)
+    if is_own or isinstance(first, PerRank):
+        return first
+    return PerRank(first)
+
+
+def _is_equal(a: Any, b: Any) -> bool:
+    both_are_nan = a != a and b != b
+    return bool(a == b or both_are_nan)
+
+
+def _can_unite(dicts: list[dict[Any, Any]]) -> bool:
+    """Whether each key that only some of the ranks have holds a model or an optimizer."""
+    common = set(dicts[0]).intersection(*dicts)
+    return all(key in common or _is_joined(value) for each in dicts for key, value in each.items())
+
+
+def _sequence(sequences: list[Any], is_own: bool) -> Any:
+    first = sequences[0]
+    items = [merge(list(column), is_own) for column in zip(*sequences, strict=True)]
+    if type(first) is collections.deque:
+        return collections.deque(items, first.maxlen)
+    return type(first)(items)
 
 
 def _alike(a: Node, b: Node) -> bool:
@@ -43,6 +61,7 @@ def _is_joined(value: Any) -> bool:
 
 
 def _union(trees: list[dict[Any, Any]], is_own: bool) -> dict[Any, Any]:
+    """A dict with every rank's keys."""
     merged: dict[Any, Any] = empty_like(trees[0])
     if hasattr(merged, "_metadata"):
         merged._metadata = {k: v for tree in reversed(trees) for k, v in getattr(tree, "_metadata", {}).items()}
@@ -56,7 +75,8 @@ def _union(trees: list[dict[Any, Any]], is_own: bool) -> dict[Any, Any]:
 
 
 def _node(nodes: list[Node], is_own: bool) -> Any:
-    first, states = nodes[0], [node.state for node in nodes]
+    first = nodes[0]
+    states = [node.state for node in nodes]
     if first.kind == "module":
         return Node(first.kind, first.name, _union(states, is_own), first.info)
     if first.kind == "optimizer" and len({len(state["param_groups"]) for state in states}) == 1:
@@ -67,13 +87,22 @@ def _node(nodes: list[Node], is_own: bool) -> Any:
     return first if is_own else PerRank(first)
 
 
+def _parameter_group(groups: Sequence[dict[str, Any]], is_own: bool) -> dict[str, Any]:
+    settings = []
+    names: dict[Any, str] = {}
+    for group in groups:
+        settings.append({key: value for key, value in group.items() if key not in ("params", "param_names")})
+        names.update(zip(group["params"], group.get("param_names", ()), strict=False))
+    keys = list(dict.fromkeys(key for group in groups for key in group["params"]))
+    merged = _union(settings, is_own) | {"params": keys}
+    if keys and len(names) == len(keys):
+        merged["param_names"] = [names[key] for key in keys]
+    return merged
+
+
 def _optimizer(states: list[dict[str, Any]], is_own: bool) -> dict[str, Any]:
-    groups = []
-    for column in zip(*(state["param_groups"] for state in states), strict=True):
-        settings = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in column]
-        keys = list(dict.fromkeys(key for group in column for key in group["params"]))
-        names = {k: n for group in column for k, n in zip(group["params"], group.get("param_names", ()), strict=False)}
-        named = {"param_names": [names[key] for key in keys]} if keys and len(names) == len(keys) else {}
-        groups.append(_union(settings, is_own) | {"params": keys} | named)
+    """An optimizer's state dict with every rank's parameters."""
+    columns = zip(*(state["param_groups"] for state in states), strict=True)
+    groups = [_parameter_group(column, is_own) for column in columns]
     rest = _union([{k: v for k, v in state.items() if k not in ("state", "param_groups")} for state in states], is_own)
     return {"state": _union([state["state"] for state in states], is_own), "param_groups": groups} | rest

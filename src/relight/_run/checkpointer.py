@@ -1,8 +1,7 @@
-"""Saves a run as it goes, and resumes it."""
+"""`relight.Checkpointer`: saves a run as it goes, and resumes it."""
 
 import dataclasses
 import logging
-import math
 import os
 import signal
 import time
@@ -16,21 +15,19 @@ from relight import _check
 from relight._api import labels
 from relight._api.adapter_table import ADAPTERS
 from relight._api.checkpoint import Checkpoint, StorageOptions
+from relight._api.saver import Saver, SaveRequest
 from relight._base.errors import CheckpointWarning, Preempted, RunConflictError
-from relight._base.memory import collector_paused
-from relight._check.probe import probe_for
+from relight._check.probe import Probe, probe_for
 from relight._data import prepared_loader
 from relight._native.committer import Label
 from relight._native.stager import SaveSettings
-from relight._ranks.votes import StepVote
-from relight._ranks.world import DEFAULT_TIMEOUT, Meeting, World
-from relight._run import resumer
-from relight._run import retention as keeping
+from relight._ranks.world import DEFAULT_TIMEOUT, World
+from relight._run import resumer, retention
 from relight._run.run import Run
-from relight._run.saver import Job, Saver
 from relight._run.schedule import Rule, Schedule
 from relight._run.signals import Signals
-from relight._state.components import capture_run, components_of, rehearse
+from relight._run.trigger import Trigger
+from relight._state.components import components_of, rehearse
 from relight._state.renames import Rename
 from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions
@@ -40,9 +37,41 @@ logger = logging.getLogger("relight")
 
 
 class Checkpointer:
-    """Keeps the checkpoints of one run in `directory`. docs/reference.md describes each option.
+    """Keeps the checkpoints of one run: saves them behind training, prunes them, and resumes from them.
 
-    With a process group up, every rank makes the same calls. `step` always counts finished optimizer updates.
+    Use it in a `with`, which handles signals and waits for the last save. Call it from the training thread. With a
+    process group up, every rank makes the same calls. `step` always counts finished optimizer updates.
+
+    Args:
+        directory: The run's folder, or a bucket's URL. It has one writer at a time.
+        state: A dict, or a dataclass instance, from names to components. It is read afresh at each save.
+        every: When `maybe_save` saves: a number of steps, a duration such as "10min" or a `timedelta`, a function of
+            the step, or a list of those.
+        keep: What to keep: a number, `Last`, `Best`, `Every`, a function of a `Checkpoint`, or a list of those. None
+            keeps everything. The newest checkpoint always stays.
+        config: The run's settings. They are stored with each checkpoint and compared on resume, but never restored.
+        gradients: Whether to save pending gradients, for saves between two updates.
+        background: Whether to copy the state and write it behind training. False needs no memory for that copy, but
+            training waits for the write.
+        overlap: Whether to copy parameters and optimizer state behind the next forward and backward pass. Call
+            `wait_snapshot` before changing them outside an optimizer's step.
+        incremental: Whether to link files that haven't changed since the last save, and not write them again.
+        compress: Whether to compress the files, without loss. Only relight can then open them.
+        mirror: A second folder or bucket, to copy each checkpoint to and to resume from.
+        each_node: Whether each node has its own folder at `directory`, because the nodes share no disk.
+        signals: The signals on which to save and raise `Preempted`. Pass `()` to handle none.
+        group: The process group, or one-dimensional device mesh, whose ranks take part. The default is all ranks.
+        timeout: How many seconds to wait for another rank, its write included.
+        collective: False acts on this process alone, even with a process group up.
+        on_commit: Called with each durable `Checkpoint` before older ones are pruned, on the thread that wrote it.
+        storage_options: Credentials and other settings for a bucket.
+
+    Example:
+        state = {"model": model, "optimizer": optimizer}
+        with relight.Checkpointer("runs/first", state, every=10, keep=2) as checkpointer:
+            for step in range(checkpointer.resume().step + 1, 31):
+                train_on(dataset[step])
+                checkpointer.maybe_save(step)
     """
 
     def __init__(
@@ -51,7 +80,7 @@ class Checkpointer:
         state: Any,
         *,
         every: Rule | Sequence[Rule] | None = None,
-        keep: keeping.Keep = None,
+        keep: retention.Keep = None,
         config: Any = None,
         gradients: bool = False,
         background: bool = True,
@@ -67,36 +96,52 @@ class Checkpointer:
         on_commit: Callable[[Checkpoint], object] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        components_of(state, changing=True)
+        components_of(state, changing=True)  # It raises now if a resume couldn't update the state.
         if overlap and not background:
             raise ValueError("overlap=True copies in the background, so it can't go with background=False")
         if not (on_commit is None or callable(on_commit)):
             raise TypeError(f"on_commit must be a function, not {on_commit!r}")
-        self._state, self._gradients = state, gradients
+        self._state = state
+        self._gradients = gradients
         self._config = labels.config_of(config)
         self._encoded_config = labels.encode_config(self._config)
-        self._schedule, self._signals = Schedule(every), Signals(signals)
-        self._world = World(group, timeout, collective)
-        self._probe = probe_for(os.fspath(directory), state, self._world) if _check.VARIABLE in os.environ else None
-        if self._probe:  # under `relight check`, which keeps away from the script's own places
-            directory, mirror, storage_options = self._probe.directory, mirror and self._probe.mirror, None
-        places = locate(directory, storage_options), None if mirror is None else locate(mirror, storage_options)
-        self._run = Run(*places, keeping.policies_of(keep), each_node=each_node, links=incremental)
-        settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
-        self._saver = Saver(self._run, settings, on_commit)
         self._history: list[dict[str, Any]] = []
-        self._ballot: StepVote | None = None
-        self._stop = 0  # the signal that every rank knows of
-        self._step, self._deadline = 0, time.monotonic() + self._schedule.seconds
+        self._signals = Signals(signals)
+        self._world = World(group, timeout, collective)
+        self._trigger = Trigger(Schedule(every), self._signals, self._world)
+
+        self._probe: Probe | None = None
+        if _check.VARIABLE in os.environ:  # `relight check` runs the script, and keeps away from its real folders.
+            self._probe = probe_for(os.fspath(directory), state, self._world)
+            directory = self._probe.directory
+            mirror = mirror and self._probe.mirror
+            storage_options = None
+
+        self._run = Run(
+            locate(directory, storage_options),
+            None if mirror is None else locate(mirror, storage_options),
+            retention.policies_of(keep),
+            each_node=each_node,
+            links=incremental,
+            on_commit=lambda commit: on_commit and on_commit(Checkpoint(commit)),
+        )
+        settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
+        self._saver = Saver(settings)
 
     @property
     def history(self) -> list[dict[str, Any]]:
-        """An entry for each start of the run, this one last."""
+        """A dict for each start of the run, with this one last.
+
+        It has `step`, `time`, `world_size`, `versions`, and the classes of `optimizers`, `schedulers` and `criteria`.
+        """
         return list(self._history)
 
     @property
     def stats(self) -> dict[str, float]:
-        """What this rank's finished saves have cost: `saves`, and `last_` and `total_` for each of the costs."""
+        """What this rank's finished saves have cost, as a flat dict for a logger.
+
+        It has `saves`, and `last_` and `total_` for each of `stall_seconds`, `write_seconds` and `bytes`.
+        """
         return self._saver.costs.flat()
 
     def __enter__(self) -> Self:
@@ -108,10 +153,11 @@ class Checkpointer:
             self.close()
         finally:
             self._world.leave(error)
-            if (pending := self._signals.uninstall()) and not isinstance(error, Preempted):
-                if isinstance(error, Exception):  # the signal may end the process before its traceback is shown
+            unanswered = self._signals.uninstall()
+            if unanswered and not isinstance(error, Preempted):
+                if isinstance(error, Exception):  # The signal may end the process before the traceback is shown.
                     logger.error("The run failed while a signal was pending", exc_info=error)
-                signal.raise_signal(pending)
+                signal.raise_signal(unanswered)
 
     def resume(
         self,
@@ -124,53 +170,66 @@ class Checkpointer:
         hyperparameters: Literal["stored", "live"] = "stored",
         broadcast: bool = False,
     ) -> Restored:
-        """Restores the newest whole checkpoint, or that of `step`. In a new run it changes nothing and gives step 0."""
+        """Restores the newest whole checkpoint. It passes over a corrupt one, and warns if the result isn't exact.
+
+        Args:
+            step: Rolls back to this step instead. Later checkpoints are set aside from the next save on.
+            strict: False loads what fits, casts dtypes, and reports the rest.
+            rename: A dict from live path prefixes to stored ones, or a function from a live path to a stored one.
+            rng: Whether to restore the global random generators.
+            device: Where tensors on `meta` become real, and where tensors with no live counterpart go.
+            hyperparameters: With "live", optimizers keep their settings, and load only their state.
+            broadcast: Whether only rank 0 reads, and streams to the other ranks what they need.
+
+        Returns:
+            A `Restored`. In a new run nothing is changed, its `step` is 0 and its `path` is None.
+        """
         self._refuse_in_on_commit("resume")
-        began, state = time.perf_counter(), components_of(self._state, changing=True)
-        step = None if step is None else labels.count(step, "step")
+        began = time.perf_counter()
+        state = components_of(self._state, changing=True)
+        step = labels.optional_count(step, "step")
         options = RestoreOptions(
             strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters, resuming=True
         )
         with self._world.meet("resume") as meeting:
             self.wait()
             rehearse(state, ADAPTERS)
-            restored, source = resumer.resume(self._run, state, resumer.Choice(step, options, broadcast), meeting)
-        self._run.accept()
-        self._ballot = StepVote(self._world, meeting.key)
-        entry = labels.history_entry(state, restored.step, self._world.size)
-        self._history = [*map(dict, source.history if source else ()), entry]
-        self._restart(restored.step)
+            request = resumer.ResumeRequest(step, options, broadcast)
+            restored, source = resumer.resume(self._run, state, request, meeting)
+
+        self._trigger.begin_votes(meeting)
+        self._trigger.restart(restored.step)
+        earlier_starts = [dict(entry) for entry in source.history] if source else []
+        self._history = [*earlier_starts, labels.history_entry(state, restored.step, self._world.size)]
         if self._probe:
             self._probe.resumed(restored)
         if source is None:
             return restored
-        self._saver.follow(source, self._world.rank)
-        both_have_one = self._config is not None and source.config is not None
-        changed = list(labels.config_differences(source.config, self._config)) if both_have_one else []
-        restored = dataclasses.replace(restored, notes=restored.notes + changed)
+        self._saver.link_to(source, self._world.rank)
         logger.info("Resumed step %d from %s in %.3f s", restored.step, restored.path, time.perf_counter() - began)
-        if (changed or not restored.exact) and self._world.rank == 0:
-            summary = "with another config" if restored.exact else "but not exactly"
-            warnings.warn(f"Resumed {restored.path}, {summary}: {'; '.join(restored.notes)}", CheckpointWarning, 2)
-        return restored
+        return self._report_on_resume(restored, source.config)
 
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
-        """Saves if `every` is due or a signal has come, and returns whether it did. Call it last in a step."""
-        if type(step) is not int or step < 0:
+        """Saves if `every` says so or a signal has come, and returns whether it did. Call it last in each step.
+
+        It does nothing while `step` is what it last was. `epoch` and `metrics` are as for `save`.
+        """
+        if type(step) is not int or step < 0:  # This runs at every step, so the usual case skips the call.
             step = labels.count(step, "step")
-        has_ended = (pending := self._saver.pending) and pending.done
-        if has_ended and self._world.size == 1:
+        write_has_ended = self._saver.has_result
+        if write_has_ended and self._world.size == 1:
             self.wait()
-        last, self._step = self._step, step
-        if self._probe and step != last:
-            self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
-        if step == last or not (self._stop or self._schedule.crosses(last, step) or self._vote(step)):
-            # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
-            if has_ended:
-                self.wait()
-            return False
-        self.save(step, epoch=epoch, metrics=metrics)
-        return True
+        previous = self._trigger.advance(step)
+        if step != previous:
+            if self._probe:
+                self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
+            if self._trigger.is_due(previous, step):
+                self.save(step, epoch=epoch, metrics=metrics)
+                return True
+        # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
+        if write_has_ended:
+            self.wait()
+        return False
 
     def save(
         self,
@@ -180,133 +239,114 @@ class Checkpointer:
         metrics: Mapping[str, Any] | None = None,
         only: Iterable[str] | None = None,
     ) -> None:
-        """Returns once the snapshot is private. `only` names the components of a partial checkpoint."""
+        """Saves now. It returns once the state has been copied, and the writing goes on in the background.
+
+        After a signal, it waits until the checkpoint is durable and raises `Preempted`.
+
+        Args:
+            step: The number of finished optimizer updates. Saving a step again replaces it, and keeps its metrics.
+            epoch: The epoch to go on in, from 0. If the state has exactly one loader, the default is that loader's.
+            metrics: Names and numbers, by which `Best` and `best` can rank checkpoints.
+            only: The names of some components. That makes a partial checkpoint, which `resume` passes over.
+        """
         self._refuse_in_on_commit("save")
-        began, state = time.perf_counter(), components_of(self._state, changing=False)
+        began = time.perf_counter()
+        state = components_of(self._state, changing=False)
         prepared_loader.track_all(state)
-        step, epoch, metrics = labels.count(step, "step"), labels.epoch_of(state, epoch), labels.metrics_of(metrics)
-        names = _chosen(only, state)
-        if self._probe and names is None:
+        step = labels.count(step, "step")
+        epoch = labels.epoch_of(state, epoch)
+        metrics = labels.metrics_of(metrics)
+        only = labels.component_names(only, state)
+        if self._probe and only is None:
             self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
-        with collector_paused(), self._world.meet(f"save step {step}") as meeting:
+
+        with self._world.meet(f"save step {step}") as meeting:
             self.wait()
-            if stop := self._agree_on_signal(meeting):
-                names = None  # this is the last chance for a whole one
-            job = self._stage(state, step, epoch, metrics, names, meeting)
-        self._saver.start(job, began)
-        if names is None:
-            self._restart(step)
-        if stop:
-            self._preempt(stop, step)
+            stop_signal = self._trigger.agree_on_signal(meeting)
+            if stop_signal:
+                only = None  # This is the last chance for a whole checkpoint.
+            self._history = self._history or [labels.history_entry(state, 0, self._world.size)]
+        label = Label(
+            step=step,
+            epoch=epoch,
+            metrics=metrics,
+            config=self._encoded_config,
+            history=self._history,
+            partial=only is not None,
+        )
+        request = SaveRequest(components=state, label=label, only=only, gradients=self._gradients, began=began)
+        self._saver.save(request, self._run, meeting)
+        if only is None:
+            self._trigger.restart(step)
+        if stop_signal:
+            self._preempt(stop_signal, step)
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Adds metrics to a saved step."""
+        """Adds `metrics` to the checkpoint of `step`, once that is durable. With several ranks, rank 0's are taken."""
         if self._world.size > 1:
             self._refuse_in_on_commit("record")
-        step, plain = labels.count(step, "step"), labels.metrics_of(metrics)
+        step = labels.count(step, "step")
+        numbers = labels.metrics_of(metrics)
         with self._world.meet(f"record metrics for step {step}") as meeting:
             self.wait()
-            self._run.claim(meeting)
-            plain = meeting.ask_first(lambda: plain)
-            self._run.on_leaders(meeting, lambda: self._run.record(step, plain), lambda _: None)
+            self._run.record(step, numbers, meeting)
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
-        """The checkpoint with the lowest or highest `metric`, or None if none has it."""
-        policy = keeping.Best(metric, mode)
+        """The checkpoint with the lowest `metric`, or with `mode="max"` the highest. It is None if none has it."""
+        policy = retention.Best(metric, mode)
         self.wait()
-        return keeping.best(self._run.scan(self._world.rank), policy)
+        return retention.best(self._run.scan(self._world.rank), policy)
 
     def stop_requested(self) -> bool:
-        """Whether any rank has had a signal. Every rank has to ask."""
+        """Whether any rank has had a signal, so that a long evaluation can give way. Every rank has to ask."""
         with self._world.meet("ask whether to stop") as meeting:
-            return bool(self._agree_on_signal(meeting))
+            return bool(self._trigger.agree_on_signal(meeting))
 
     def wait_snapshot(self) -> None:
         """With `overlap=True`, returns once parameters and optimizer state may be changed again."""
         self._saver.wait_snapshot()
 
     def wait(self) -> None:
-        """Returns once the last save is durable, or raises its error."""
+        """Returns once the last save is durable, or raises its error. It doesn't wait for the mirror."""
         self._saver.wait()
 
     def close(self) -> None:
-        """Waits for the last save and the mirror, and gives up the lock and the snapshot's memory."""
+        """Waits for the last save and the mirror, and frees the lock and the memory. Leaving the `with` calls it."""
         self._refuse_in_on_commit("close")
         try:
             self.wait()
         finally:
-            if not self._saver.pending:  # after a second Ctrl-C the write goes on, and needs them
+            if self._saver.is_idle:  # After a second Ctrl-C the write goes on, and needs the lock and the snapshot.
                 try:
                     self._run.drain()
                 finally:
                     self._saver.release()
                     self._run.release()
 
-    def _stage(
-        self,
-        state: Mapping[str, Any],
-        step: int,
-        epoch: int | None,
-        metrics: Mapping[str, float],
-        only: list[str] | None,
-        meeting: Meeting,
-    ) -> Job:
-        captured = capture_run(state, ADAPTERS, self._world, only, self._gradients, self._saver.memory)
-        self._run.claim(meeting)
-        name, attempt, inherited = self._run.reserve(meeting, step, partial=only is not None)
-        self._history = self._history or [labels.history_entry(state, 0, self._world.size)]
-        label = Label(
-            attempt=attempt,
-            sequence=self._run.sequence,
-            step=step,
-            epoch=epoch,
-            metrics={**inherited, **metrics},
-            config=self._encoded_config,
-            history=self._history,
-            partial=only is not None,
-            set_aside=self._run.set_aside,
-        )
-        return self._saver.stage(captured, label, self._run.folder.child(name), meeting)
+    def _report_on_resume(self, restored: Restored, stored_config: Any) -> Restored:
+        """Adds the changes in the config to the notes. Rank 0 warns of those, and of a resume that isn't exact."""
+        changes = []
+        if self._config is not None and stored_config is not None:
+            changes = list(labels.config_differences(stored_config, self._config))
+        restored = dataclasses.replace(restored, notes=restored.notes + changes)
+        if (changes or not restored.exact) and self._world.rank == 0:
+            summary = "with another config" if restored.exact else "but not exactly"
+            warnings.warn(f"Resumed {restored.path}, {summary}: {'; '.join(restored.notes)}", CheckpointWarning, 3)
+        return restored
 
     def _save_durably(self, step: int, epoch: int | None, metrics: Mapping[str, Any] | None) -> None:
         self.save(step, epoch=epoch, metrics=metrics)
         self.wait()
 
     def _refuse_in_on_commit(self, method: str) -> None:
-        if self._saver.is_announcing:
+        if self._saver.is_inside_save:
             raise RunConflictError(f"on_commit runs inside a save, so it can't call {method}(). Call it from the loop.")
-
-    def _restart(self, step: int) -> None:
-        self._step, self._deadline = step, time.monotonic() + self._schedule.seconds
-
-    def _vote(self, step: int) -> bool:
-        schedule, world = self._schedule, self._world
-        wish = self._signals.pending != 0 or (world.rank == 0 and time.monotonic() >= self._deadline)
-        if world.size == 1:
-            return wish or schedule.asks(step)
-        if not (self._signals.numbers or schedule.functions or schedule.seconds < math.inf):
-            return False
-        self._ballot = self._ballot or StepVote(world, world.meet("begin to time saves").key)
-        return self._ballot.vote(wish, only_now=schedule.asks(step))
-
-    def _agree_on_signal(self, meeting: Meeting) -> int:
-        self._stop = meeting.decide(int(self._signals.pending or self._stop), lambda all_: next(filter(None, all_), 0))
-        return self._stop
 
     def _preempt(self, number: int, step: int) -> None:
         self.wait()
-        self._stop = self._signals.pending = 0
-        with self._world.meet("stop") as meeting:  # a launcher may end the others when the first rank leaves
+        self._trigger.forget_signal()
+        with self._world.meet("stop") as meeting:
             self._run.drain()
-            meeting.barrier()
+            meeting.barrier()  # A launcher may end the other ranks as soon as the first one leaves.
         logger.info("Stopping at step %d on %s", step, signal.Signals(number).name)
         raise Preempted(number, step)
-
-
-def _chosen(only: Iterable[str] | None, state: Mapping[str, Any]) -> list[str] | None:
-    if only is None:
-        return None
-    names = [only] if isinstance(only, str) else list(only)
-    if not names or not all(name in state for name in names):
-        raise ValueError(f"only= must name some of the components {list(state)}, not {names}")
-    return names

@@ -1,4 +1,4 @@
-"""Which checkpoints to keep."""
+"""Which checkpoints to keep: the policies, and the pure function that applies them."""
 
 import dataclasses
 import math
@@ -18,7 +18,14 @@ def _require_positive(value: Any, name: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Last:
-    """Keeps the `n` that were committed last."""
+    """A policy for `keep=` that keeps the newest checkpoints, by the order of their commits.
+
+    Args:
+        n: How many to keep. `keep=3` is short for `keep=Last(3)`.
+
+    Example:
+        checkpointer = relight.Checkpointer("runs/last", {"model": model}, keep=relight.Last(3))
+    """
 
     n: int
 
@@ -31,7 +38,17 @@ class Last:
 
 @dataclasses.dataclass(frozen=True)
 class Best:
-    """Keeps the `n` with the lowest or highest `metric`. The earlier wins a tie, and NaN is never best."""
+    """A policy for `keep=` that keeps the best checkpoints by a metric. The earlier wins a tie, and NaN never wins.
+
+    Args:
+        metric: The name of a metric that is given to `save` or `record`.
+        mode: "min" if lower is better, or "max" if higher is.
+        n: How many to keep.
+
+    Example:
+        keep = [relight.Last(2), relight.Best("accuracy", "max")]
+        checkpointer = relight.Checkpointer("runs/best", {"model": model}, keep=keep)
+    """
 
     metric: str
     mode: Literal["min", "max"] = "min"
@@ -51,7 +68,15 @@ class Best:
 
 @dataclasses.dataclass(frozen=True)
 class Every:
-    """Keeps those whose step is a multiple of `steps`."""
+    """A policy for `keep=` that keeps milestones for good.
+
+    Args:
+        steps: A checkpoint is kept if its step is a multiple of this.
+
+    Example:
+        keep = [relight.Last(2), relight.Every(10_000)]
+        checkpointer = relight.Checkpointer("runs/milestones", {"model": model}, every=1000, keep=keep)
+    """
 
     steps: int
 
@@ -67,7 +92,7 @@ Keep = int | Policy | Sequence[int | Policy] | None
 
 
 def policies_of(keep: Keep) -> list[Policy] | None:
-    """None keeps everything."""
+    """Checks the user's `keep`, and gives it as a list of policies. None means that everything is kept."""
     if keep is None:
         return None
     given: list[Any] = list(keep) if isinstance(keep, list | tuple) else [keep]
@@ -81,7 +106,10 @@ def policies_of(keep: Keep) -> list[Policy] | None:
 
 
 def unwanted(found: Scan, policies: Sequence[Policy] | None) -> list[Commit]:
-    """Oldest first. Partial checkpoints are judged among themselves, so that none displaces a whole one."""
+    """The checkpoints that no policy wants, oldest first. The newest is always wanted.
+
+    Partial checkpoints are judged among themselves, so that none displaces a whole one.
+    """
     if policies is None:
         return []
     doomed = []
@@ -90,10 +118,14 @@ def unwanted(found: Scan, policies: Sequence[Policy] | None) -> list[Commit]:
         checkpoints = list(group)
         wanted = set(checkpoints[-1:])
         for policy in policies:
-            wanted.update(filter(policy, checkpoints) if callable(policy) else policy._select(checkpoints))
+            if callable(policy):
+                wanted.update(filter(policy, checkpoints))
+            else:
+                wanted.update(policy._select(checkpoints))
         doomed += [commit for checkpoint, commit in group.items() if checkpoint not in wanted]
     return sorted(doomed, key=lambda commit: commit.root.sequence)
 
 
 def best(found: Scan, policy: Best) -> Checkpoint | None:
+    """The checkpoint that `policy` ranks first, among those that aren't set aside."""
     return next(iter(policy._select([Checkpoint(commit) for commit in found.current])), None)

@@ -3,7 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,16 +17,37 @@ from relight._base.errors import (
 )
 from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
-from relight._native.topology import find_nodes
+from relight._native.committer import Destination, Label
+from relight._native.topology import find_leaders
 from relight._ranks.world import Meeting
 from relight._run import retention
-from relight._run.lineage import Copy, Held, Holdings
+from relight._run.lineage import Held, Holdings, RootLocation
 from relight._run.mirror import Mirror
 from relight._storage import Folder, Lock
 
+R = TypeVar("R")
+
+
+class _Placement(NamedTuple):
+    """Where one node would put a new checkpoint."""
+
+    folder_name: str
+    inherited_metrics: dict[str, float]
+
 
 class Run:
-    """Every rank has one. The first rank of each node, its leader, holds the lock and does the work."""
+    """The `SaveTarget` of a `Checkpointer`. Every rank has one, but only the leaders lock and change folders.
+
+    It owns the lock, the sequence number, the list of what is set aside, and the `Mirror`. The save thread calls
+    `finish` and `abort`, and `on_commit` may call `scan` and `record` from there. The training thread calls the rest,
+    and only after it has waited for the pending save, so the two threads never use a `Run` at the same time.
+
+    Args:
+        policies: What to keep, or None for everything.
+        each_node: Whether each node may have a folder of its own under that path.
+        links: Whether the mirror links files that haven't changed.
+        on_commit: Called on a leader with each new checkpoint, before older ones are pruned.
+    """
 
     def __init__(
         self,
@@ -36,200 +57,282 @@ class Run:
         *,
         each_node: bool,
         links: bool,
+        on_commit: Callable[[Commit], object],
     ) -> None:
         if mirror and mirror.location == folder.location:
             raise ValueError("mirror must be another place than the run's own folder")
-        self.folder, self._mirror_folder, self._policies = folder, mirror, policies
-        self._each_node, self._links = each_node, links
-        self.nodes: list[int] | None = None
-        self.lock: Lock | None = None
-        self.mirror: Mirror | None = None
-        self.sequence = 0
-        self.set_aside: tuple[str, ...] = ()
-        self.needs_sweep = True
-        self._claimed = False
-        self._own = 0  # the sequence when the run was last given up; a resume that failed doesn't make it ours
+        self._folder = folder
+        self._mirror_folder = mirror
+        self._policies = policies
+        self._each_node = each_node
+        self._links = links
+        self._on_commit = on_commit
+        self._leaders: list[int] | None = None
+        self._lock: Lock | None = None
+        self._mirror: Mirror | None = None
+        self._sequence = 0  # of the newest commit
+        self._own_sequence = 0  # the same, as it was when this writer last gave the run up
+        self._set_aside: tuple[str, ...] = ()
+        self._is_claimed = False
+        self._needs_sweep = True
+        self._has_spared = False  # whether pruning has passed over a checkpoint that the mirror was copying
 
-    def survey(self, meeting: Meeting) -> dict[int, Holdings]:
-        """Takes the lock. Rank 0 gets what each node holds."""
+    @property
+    def location(self) -> str:
+        return self._folder.location
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+    def gather_holdings(self, meeting: Meeting) -> dict[int, Holdings]:
+        """Collective. Takes the lock. Rank 0 gets what each node holds, by the rank of that node's leader."""
         if self._each_node:
-            self.find_nodes(meeting)
-        nodes: dict[int, Holdings] = {}
+            self.leaders(meeting)
+        by_leader: dict[int, Holdings] = {}
 
-        def judge(answers: dict[int, Any]) -> int:
-            nodes.update({node: msgspec.msgpack.decode(data, type=Holdings) for node, data in answers.items()})
-            return max((held.sequence for holdings in nodes.values() for held in holdings.held), default=0)
+        def own_holdings() -> bytes:
+            return msgspec.msgpack.encode(self._open(meeting.world.rank))
 
-        newest = self.on_leaders(meeting, lambda: msgspec.msgpack.encode(self._holdings(meeting)), judge)
-        self.sequence = max(self.sequence, newest)
-        if self.mirror:
-            self.mirror.sequence = self.sequence
-        return nodes
+        def newest_sequence(answers: dict[int, bytes]) -> int:
+            for leader, answer in answers.items():
+                by_leader[leader] = msgspec.msgpack.decode(answer, type=Holdings)
+            return max((held.sequence for holdings in by_leader.values() for held in holdings.held), default=0)
 
-    def accept(self) -> None:
-        """What is in the folder is this run's own past."""
-        self._claimed = True
+        self._sequence = max(self._sequence, self._on_leaders(meeting, own_holdings, newest_sequence))
+        if self._mirror:
+            self._mirror.expect_up_to(self._sequence)
+        return by_leader
 
-    def claim(self, meeting: Meeting) -> list[int]:
-        """Makes sure that saving here harms no other run."""
-        if not self._claimed:
-            known = self.sequence = self._own
-            found = self.survey(meeting)
+    def adopt(self, set_aside: Sequence[str] | None = None) -> None:
+        """Takes what is in the folder for this run's own past, less the attempts in `set_aside`."""
+        if set_aside is not None:
+            self._set_aside = tuple(set_aside)
+        self._is_claimed = True
 
-            def judge() -> None:
-                if self.sequence > known or (not known and any(holdings.unreadable for holdings in found.values())):
-                    places = f"{self.folder} or its mirror" if self._mirror_folder else self.folder
-                    raise RunConflictError(f"{places} already holds a run. Call resume() first, or use another folder.")
+    def leaders(self, meeting: Meeting) -> list[int]:
+        """For each rank, the first rank that shares its folder. It is collective the first time."""
+        if self._leaders is None:
+            self._leaders = find_leaders(self._folder, meeting, self._each_node)
+        return self._leaders
 
+    def read(self, location: RootLocation, rank: int) -> Commit:
+        """The checkpoint at a location that `gather_holdings` gave for the node of `rank`."""
+        place = self._mirror_of(rank) if location.in_mirror else self._folder
+        assert place
+        return commits.read_commit(place.child(location.folder), location.name)
+
+    def reserve(self, label: Label, meeting: Meeting) -> Destination:
+        assert label.step is not None
+        step = label.step
+        leaders = self._claim(meeting)
+
+        def choose(answers: dict[int, Any]) -> tuple[str, str, dict[str, float]]:
+            placements = {leader: _Placement(*answer) for leader, answer in answers.items()}
+            # The longer name is the one beside a whole checkpoint, which some node has.
+            name = max(placement.folder_name for placement in placements.values())
+            return name, schema.new_attempt(), placements[0].inherited_metrics
+
+        name, attempt, inherited_metrics = self._on_leaders(meeting, lambda: self._place(step, label.partial), choose)
+        self._sequence += 1
+        return Destination(
+            folder=self._folder.child(name),
+            leaders=leaders,
+            lock=self._lock,
+            attempt=attempt,
+            sequence=self._sequence,
+            set_aside=self._set_aside,
+            inherited_metrics=inherited_metrics,
+        )
+
+    def finish(self, published: Commit | None) -> None:
+        if published:
             try:
-                meeting.ask_first(judge)
+                self._on_commit(published)
+            finally:
+                self._tidy(published)
+
+    def abort(self) -> None:
+        self._needs_sweep = True
+
+    def record(self, step: int, metrics: Mapping[str, float], meeting: Meeting) -> None:
+        """Collective. Adds rank 0's `metrics` to the checkpoints of `step`."""
+        self._claim(meeting)
+        agreed = meeting.ask_first(lambda: metrics)
+        self._on_leaders(meeting, lambda: self._add_metrics(step, agreed), lambda _: None)
+
+    def scan(self, rank: int) -> Scan:
+        """The run's checkpoints in the folder and in the mirror, as this writer counts them."""
+        by_attempt = {}
+        for commit in (*self._scan_mirror(rank, needed=False).commits, *commits.scan(self._folder).commits):
+            by_attempt[commit.root.attempt] = commit  # The local copy comes later, and wins.
+        ordered = sorted(by_attempt.values(), key=lambda commit: commit.root.sequence)
+        set_aside: tuple[str, ...] = ()
+        if self._is_claimed:
+            set_aside = self._set_aside
+        elif ordered:
+            set_aside = ordered[-1].root.set_aside
+        return Scan(ordered, [], [], frozenset(set_aside))
+
+    def drain(self) -> None:
+        """Waits for the mirror to catch up, and raises if it can't."""
+        if self._mirror:
+            self._mirror.drain()
+            if self._has_spared:
+                with self._warning_of_failure():
+                    self._prune()
+
+    def release(self) -> None:
+        """Gives up the locks. This writer can go on later, unless another has added to the run in between."""
+        if self._is_claimed:  # A resume that failed doesn't make the run ours.
+            self._is_claimed = False
+            self._own_sequence = self._sequence
+        lock, self._lock = self._lock, None
+        with lock or contextlib.nullcontext():
+            if self._mirror:
+                self._mirror.close()
+
+    def _claim(self, meeting: Meeting) -> list[int]:
+        """Makes sure that writing here harms no other run. Returns the leaders."""
+        if not self._is_claimed:
+            self._sequence = self._own_sequence
+            by_leader = self.gather_holdings(meeting)
+            try:
+                meeting.ask_first(lambda: self._refuse_another_run(by_leader))
             except RunConflictError:
                 self.release()
                 raise
-            self.accept()
-        return self.find_nodes(meeting)
+            self.adopt()
+        return self.leaders(meeting)
 
-    def find_nodes(self, meeting: Meeting) -> list[int]:
-        self.nodes = self.nodes or find_nodes(self.folder, meeting, self._each_node)
-        return self.nodes
+    def _refuse_another_run(self, by_leader: dict[int, Holdings]) -> None:
+        has_newer = self._sequence > self._own_sequence
+        has_damaged = not self._own_sequence and any(holdings.unreadable for holdings in by_leader.values())
+        if has_newer or has_damaged:
+            places = f"{self._folder} or its mirror" if self._mirror_folder else self._folder
+            raise RunConflictError(f"{places} already holds a run. Call resume() first, or use another folder.")
 
-    def on_leaders(self, meeting: Meeting, work: Callable[[], Any], judge: Callable[[dict[int, Any]], Any]) -> Any:
-        """Gives `judge` each leader's result, by node. A leader's `CheckpointError` is raised on every rank."""
-        world = meeting.world
-        if world.size == 1:
+    def _on_leaders(self, meeting: Meeting, work: Callable[[], Any], judge: Callable[[dict[int, Any]], R]) -> R:
+        """Runs `work` on each leader, and `judge` on their results. A leader's error is raised on every rank."""
+        rank = meeting.world.rank
+        if meeting.world.size == 1:
             return judge({0: work()})
         message = None
-        if world.rank == self.node_of(world.rank):
+        if rank == (self._leaders[rank] if self._leaders else 0):
             try:
                 message = [None, work()]
             except CheckpointError as error:
-                message = [type(error).__name__, f"{error} (On rank {world.rank}.)"]
+                message = [type(error).__name__, f"{error} (On rank {rank}.)"]
 
-        def collect(messages: list[Any]) -> Any:
-            for kind, text in filter(None, messages):
-                if kind:
-                    raise getattr(errors, kind, CheckpointError)(text)
-            return judge({node: message[1] for node, message in enumerate(messages) if message})
+        def collect(messages: list[Any]) -> R:
+            results = {}
+            for leader, sent in enumerate(messages):
+                if sent:
+                    error_class, result = sent
+                    if error_class:
+                        raise getattr(errors, error_class, CheckpointError)(result)
+                    results[leader] = result
+            return judge(results)
 
         return meeting.decide(message, collect, (CheckpointError,))
 
-    def node_of(self, rank: int) -> int:
-        return self.nodes[rank] if self.nodes else 0
+    def _open(self, rank: int) -> Holdings:
+        """Locks this node's folder, and lists what it and its mirror hold."""
+        if commits.is_checkpoint(self._folder):
+            raise RunConflictError(
+                f"{self._folder} is one checkpoint, not a run. Use relight.restore, or name its parent."
+            )
+        self._lock = self._lock or self._folder.lock()
+        if not self._mirror and (mirror_folder := self._mirror_of(rank)):
+            self._mirror = Mirror(self._folder, mirror_folder, self._policies, self._links)
 
-    def read(self, copy: Copy, rank: int) -> Commit:
-        place = self._mirror_of(rank) if copy.in_mirror else self.folder
-        assert place
-        return commits.read_commit(place.child(copy.folder), copy.name)
+        local = commits.scan(self._folder)
+        # With nothing here, an unreadable mirror must not be taken for a new run.
+        mirrored = self._scan_mirror(rank, needed=not local.commits)
+        held = [Held.of(commit, in_mirror=False) for commit in local.commits]
+        held += [Held.of(commit, in_mirror=True) for commit in mirrored.commits]
+        if self._each_node:
+            held += [Held.of(old, in_mirror=False) for commit in local.commits for old in commits.replaced_by(commit)]
+        damaged = {str(folder): str(error) for folder, error in (*local.unreadable, *mirrored.unreadable)}
+        return Holdings(held, damaged)
 
-    def reserve(self, meeting: Meeting, step: int, partial: bool) -> tuple[str, str, dict[str, float]]:
-        """For a new checkpoint: its folder's name, its attempt, and the metrics that it inherits."""
-
-        def judge(places: dict[int, Any]) -> tuple[str, str, dict[str, float]]:
-            # The longer name is the one beside a whole checkpoint, which some node has.
-            return max(name for name, _ in places.values()), schema.new_attempt(), places[0][1]
-
-        reserved: tuple[str, str, dict[str, float]] = self.on_leaders(
-            meeting, lambda: self._place(step, partial), judge
-        )
-        self.sequence += 1
-        return reserved
-
-    def _place(self, step: int, partial: bool) -> tuple[str, dict[str, float]]:
-        assert self.lock
-        self.lock.check()
+    def _place(self, step: int, partial: bool) -> _Placement:
+        assert self._lock
+        self._lock.check()
         name = schema.step_folder(step)
-        old = commits.find_commit(self.folder.child(name))
-        if partial and old and not (isinstance(old, Commit) and old.root.partial):
+        old = commits.find_commit(self._folder.child(name))
+        old_is_partial = isinstance(old, Commit) and old.root.partial
+        if partial and old and not old_is_partial:
             name = schema.step_folder(step, beside_whole=True)
-            old = commits.find_commit(self.folder.child(name))
+            old = commits.find_commit(self._folder.child(name))
         if isinstance(old, commits.Unreadable) and not commits.is_checkpoint(old.folder):
             raise RunConflictError(f"{old.folder} holds a {schema.ROOT} that isn't relight's. Move it away.")
-        if self.needs_sweep:  # before writing, since it may be debris that has filled the disk
-            with contextlib.suppress(StorageError):  # `tidy` tries again, and warns
-                commits.sweep(commits.scan(self.folder), spare_replaced=True)
-                self.folder.delete(filter(schema.is_probe, self.folder.entries()))
-        return name, old.metrics if isinstance(old, Commit) and old.root.attempt not in self.set_aside else {}
 
-    def record(self, step: int, metrics: Mapping[str, float]) -> None:
-        assert self.lock
-        found = [commits.find_commit(self.folder.child(schema.step_folder(step, beside))) for beside in (False, True)]
-        if not any(found):
+        if self._needs_sweep:  # It comes before the write, since it may be debris that has filled the disk.
+            with contextlib.suppress(StorageError):  # `_tidy` tries again, and warns.
+                commits.sweep(commits.scan(self._folder), spare_replaced=True)
+                self._folder.delete(filter(schema.is_probe, self._folder.entries()))
+        if isinstance(old, Commit) and old.root.attempt not in self._set_aside:
+            return _Placement(name, old.metrics)
+        return _Placement(name, {})
+
+    def _add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        assert self._lock
+        names = [schema.step_folder(step), schema.step_folder(step, beside_whole=True)]
+        found = [commit for name in names if (commit := commits.find_commit(self._folder.child(name)))]
+        if not found:
             raise CheckpointNotFoundError(
-                f"{self.folder} has no checkpoint of step {step}: it was pruned, or never saved."
+                f"{self._folder} has no checkpoint of step {step}: it was pruned, or never saved."
             )
-        self.lock.check()
-        for commit in filter(None, found):
+        self._lock.check()
+        for commit in found:
             if not isinstance(commit, Commit):
                 raise commit.error
             root = msgspec.structs.replace(commit.root, metrics=commits.stored_metrics({**commit.metrics, **metrics}))
             commits.publish(commit.folder, root, commit.data)
-        self.tidy(None)
+        self._tidy(None)
 
-    def tidy(self, commit: Commit | None) -> None:
-        """After a commit, and only then: clears debris, prunes, and wakes the mirror."""
+    def _tidy(self, published: Commit | None) -> None:
+        """Clears debris, prunes, and wakes the mirror. It runs only after a root has been published."""
         try:
-            with self._tolerating():
-                if commit:
-                    commits.clear(commit.folder, [commit.root.attempt])
-                if commit and self.needs_sweep and not commit.root.partial:
-                    commits.sweep(commits.scan(self.folder))
-                    self.needs_sweep = False
+            with self._warning_of_failure():
+                if published:
+                    commits.clear(published.folder, [published.root.attempt])
+                    if self._needs_sweep and not published.root.partial:
+                        commits.sweep(commits.scan(self._folder))
+                        self._needs_sweep = False
                 self._prune()
         finally:
-            if self.mirror:
-                self.mirror.nudge()
-
-    def scan(self, rank: int) -> Scan:
-        """The run's checkpoints on both sides, as this writer counts them."""
-        found = {commit.root.attempt: commit for commit in self._scan_mirror(rank, needed=False).commits}
-        found |= {commit.root.attempt: commit for commit in commits.scan(self.folder).commits}
-        ordered = sorted(found.values(), key=lambda commit: commit.root.sequence)
-        if self._claimed:
-            return Scan(ordered, [], [], frozenset(self.set_aside))
-        return Scan(ordered, [], [], frozenset(ordered[-1].root.set_aside if ordered else ()))
-
-    def drain(self) -> None:
-        if self.mirror:
-            self.mirror.drain()
-            if self.mirror.spared:
-                with self._tolerating():
-                    self._prune()
-
-    def release(self) -> None:
-        if self._claimed:
-            self._claimed, self._own = False, self.sequence
-        lock, self.lock = self.lock, None
-        with lock or contextlib.nullcontext():
-            if self.mirror:
-                self.mirror.close()
+            if self._mirror:
+                self._mirror.wake()
 
     def _prune(self) -> None:
-        if self._policies and self.lock:
-            with self.mirror.held() if self.mirror else contextlib.nullcontext() as copying:
-                self.lock.check()
-                found = commits.scan(self.folder)._replace(set_aside=frozenset(self.set_aside))
-                for commit in retention.unwanted(found, self._policies):
-                    if self.mirror and commit.root.attempt == copying:
-                        self.mirror.spared = True
-                    else:
-                        commits.remove(commit)
+        if not (self._policies and self._lock):
+            return
+        with self._mirror.paused() if self._mirror else contextlib.nullcontext() as being_copied:
+            self._lock.check()
+            found = commits.scan(self._folder)._replace(set_aside=frozenset(self._set_aside))
+            for commit in retention.unwanted(found, self._policies):
+                if commit.root.attempt == being_copied:
+                    self._has_spared = True
+                else:
+                    commits.remove(commit)
 
     @contextlib.contextmanager
-    def _tolerating(self) -> Iterator[None]:
+    def _warning_of_failure(self) -> Iterator[None]:
         try:
             yield
         except StorageError as error:
-            self.needs_sweep = True
-            warnings.warn(
-                f"The checkpoint is saved, but older ones could not be cleared: {error}", CheckpointWarning, 1
-            )
+            self._needs_sweep = True
+            message = f"The checkpoint is saved, but older ones could not be cleared: {error}"
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def _mirror_of(self, rank: int) -> Folder | None:
-        if self._mirror_folder and self.nodes and any(self.nodes):
-            return self._mirror_folder.child(f"node-{self.nodes[rank]}")
+        if self._mirror_folder and self._leaders and any(self._leaders):
+            return self._mirror_folder.child(f"node-{self._leaders[rank]}")
         return self._mirror_folder
 
     def _scan_mirror(self, rank: int, needed: bool) -> Scan:
+        """A mirror that can't be read counts as empty, with a warning, unless it is `needed`."""
         try:
             if folder := self._mirror_of(rank):
                 return commits.scan(folder)
@@ -238,32 +341,3 @@ class Run:
                 raise
             warnings.warn(f"Going on without the mirror, which can't be read: {error}", CheckpointWarning, 1)
         return Scan([], [], [], frozenset())
-
-    def _holdings(self, meeting: Meeting) -> Holdings:
-        rank = meeting.world.rank
-        if commits.is_checkpoint(self.folder):
-            raise RunConflictError(
-                f"{self.folder} is one checkpoint, not a run. Use relight.restore, or name its parent."
-            )
-        self.lock = self.lock or self.folder.lock()
-        if not self.mirror and (folder := self._mirror_of(rank)):
-            self.mirror = Mirror(self.folder, folder, self._policies, self._links)
-        local = commits.scan(self.folder)
-        # With nothing here, an unreadable mirror must not be taken for a new run.
-        mirrored = self._scan_mirror(rank, needed=not local.commits)
-        found = [(False, commit) for commit in local.commits] + [(True, commit) for commit in mirrored.commits]
-        if self._each_node:
-            found += [(False, old) for commit in local.commits for old in commits.replaced_by(commit)]
-        held = [
-            Held(
-                c.root.sequence,
-                c.root.attempt,
-                c.root.step,
-                c.root.partial,
-                c.root.set_aside,
-                Copy(side, c.folder.name, c.name),
-            )
-            for side, c in found
-        ]
-        damaged = {str(folder): str(error) for folder, error in (*local.unreadable, *mirrored.unreadable)}
-        return Holdings(held, damaged)

@@ -11,6 +11,13 @@ from relight._base.errors import CheckpointWarning
 
 
 class Signals:
+    """Owns the handlers between `install` and `uninstall`. Python runs them on the main thread, between bytecodes.
+
+    Attributes:
+        numbers: The signals to handle.
+        pending: The first signal that has come and hasn't been answered, or 0.
+    """
+
     def __init__(self, numbers: Iterable[int] | None) -> None:
         if isinstance(numbers, int):
             numbers = [numbers]
@@ -18,13 +25,14 @@ class Signals:
         if {signal.SIGKILL, signal.SIGSTOP} & set(self.numbers):
             raise ValueError("SIGKILL and SIGSTOP can't be handled")
         self.pending = 0
-        self._earlier: dict[int, Any] = {}
+        self._earlier_handlers: dict[int, Any] = {}
         self._pid = os.getpid()
 
     def install(self) -> None:
         if threading.current_thread() is threading.main_thread():
             self._pid = os.getpid()
-            self._earlier = {number: signal.signal(number, self._handle) for number in self.numbers} | self._earlier
+            for number in self.numbers:
+                self._earlier_handlers.setdefault(number, signal.signal(number, self._handle))
         elif self.numbers:
             message = (
                 "Only the main thread can handle signals, so this Checkpointer won't save on one. Pass signals=()."
@@ -33,11 +41,15 @@ class Signals:
 
     def uninstall(self) -> int:
         """Puts the earlier handlers back. Returns the signal that nothing has answered, or 0."""
-        earlier, self._earlier = self._earlier, {}
+        earlier, self._earlier_handlers = self._earlier_handlers, {}
         for number, handler in earlier.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         pending, self.pending = self.pending, 0
         return pending
+
+    def clear(self) -> None:
+        """The pending signal has been answered."""
+        self.pending = 0
 
     def _handle(self, number: int, frame: object) -> None:
         if os.getpid() != self._pid:
@@ -50,4 +62,4 @@ class Signals:
         # The same signal may have killed a plain loader's workers, for which torch's handler would raise in mid-save.
         on_child = signal.getsignal(signal.SIGCHLD)
         if getattr(on_child, "__module__", "").startswith("torch."):
-            self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._earlier_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -1,0 +1,265 @@
+"""The one way to save. `relight.save`, the `Checkpointer`, `convert` and the integrations all end in `Saver.save`."""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
+
+from relight._api.adapter_table import ADAPTERS
+from relight._api.costs import Cost, Costs
+from relight._base.memory import collector_paused
+from relight._base.parallel import Task
+from relight._native.commits import Commit
+from relight._native.committer import Destination, Label, commit
+from relight._native.file_writer import EarlierFile
+from relight._native.reader import NativeSource
+from relight._native.snapshot import Overlap
+from relight._native.stager import SaveSettings, Staged, Stager
+from relight._ranks.world import Meeting
+from relight._source.source import Source
+from relight._state.capture import Captured, EncodingCache, capture
+from relight._state.components import capture_run
+
+logger = logging.getLogger("relight")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SaveRequest:
+    """What to save.
+
+    Attributes:
+        components: The state, by name.
+        label: What the checkpoint will say about the training.
+        is_live: Whether this is the state of the training in this process. If so, the global generators and DDP's
+            gradient buckets are saved with it. Otherwise it is only data, as in a conversion.
+        only: The components of a partial checkpoint, or None for all. It needs `is_live`.
+        gradients: Whether to save pending gradients. It needs `is_live`.
+        source: The checkpoint to read from, if `components` holds tensors that are still stored.
+        began: When training started to wait for this save, by `time.perf_counter`.
+    """
+
+    components: Mapping[str, Any]
+    label: Label
+    is_live: bool = True
+    only: Collection[str] | None = None
+    gradients: bool = False
+    source: Source | None = None
+    began: float = dataclasses.field(default_factory=time.perf_counter)
+
+
+class SaveTarget(Protocol):
+    """Where saves go: a folder of its own, or a run.
+
+    Each `reserve` that returns is followed by exactly one `finish` or `abort`, perhaps on the save thread.
+    """
+
+    @property
+    def location(self) -> str:
+        """Its path or URL. Two saves to one location are never under way at once."""
+
+    def reserve(self, label: Label, meeting: Meeting) -> Destination:
+        """Collective. Takes the lock, and chooses the folder, the attempt and the place in the order of commits."""
+
+    def finish(self, published: Commit | None) -> None:
+        """The checkpoint is durable. `published` is None on a rank that isn't a leader."""
+
+    def abort(self) -> None:
+        """The save has failed."""
+
+
+class _Write(NamedTuple):
+    """A save that has been staged, and has yet to be written."""
+
+    staged: Staged
+    label: Label
+    target: SaveTarget
+    destination: Destination
+    meeting: Meeting
+
+
+class _Queued(NamedTuple):
+    """Work behind training, and what it occupies until it is done."""
+
+    task: Task
+    location: str
+    stager: Stager | None
+
+
+class Saver:
+    """Takes one save after another from live state to a durable commit.
+
+    With `settings.snapshot`, `save` returns once the state has been copied, and a save thread does the writing. Work
+    in the background runs in the order in which it was asked for. Its errors are raised by `wait`, or by the next call.
+
+    The training thread calls every method, and owns the queue, the stagers and the cache. The thread that is writing
+    replaces `_costs` and `_earlier`, each in one assignment. Code that a target runs on that thread may call `wait`,
+    which then returns at once. Any thread may call `wait_snapshot`.
+
+    Args:
+        snapshots: How many snapshots may be in memory at once. A further one is made only when the others are busy.
+    """
+
+    def __init__(self, settings: SaveSettings, snapshots: int = 1) -> None:
+        self._settings = settings
+        self._stagers = [Stager(settings) for _ in range(snapshots)]
+        self._cache = EncodingCache()
+        self._queue: list[_Queued] = []
+        self._overlap: Overlap | None = None
+        self._step_hook: RemovableHandle | None = None
+        self._costs = Costs()
+        self._earlier: list[EarlierFile] = []
+        self._finishing_thread: int | None = None
+
+    @property
+    def costs(self) -> Costs:
+        """What the finished saves have cost this rank."""
+        return self._costs
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether everything that was queued has been waited for."""
+        return not self._queue
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the queued work has ended, so that `wait` would return or raise at once."""
+        return bool(self._queue) and self._queue[-1].task.done
+
+    @property
+    def is_inside_save(self) -> bool:
+        """Whether the caller was itself called by a target's `finish`, as `on_commit` is."""
+        return self._finishing_thread == threading.get_ident()
+
+    def save(self, request: SaveRequest, target: SaveTarget, meeting: Meeting) -> None:
+        """Collective. Saves `request` to `target`. `meeting` belongs to this save from here on."""
+        with collector_paused(), meeting:
+            stager = self._free_stager(target.location)
+            captured = self._capture(request, meeting)
+            destination = target.reserve(request.label, meeting)
+            try:
+                staged = stager.stage(captured, meeting, destination.leaders, request.source)
+            except BaseException:
+                target.abort()
+                raise
+            del captured  # Its thousands of small objects are cheaper to free before the collector runs again.
+        write = _Write(staged, request.label, target, destination, meeting)
+        if self._settings.snapshot:
+            self._write_in_background(write, stager, request.began)
+        else:
+            self._write(write, lambda: time.perf_counter() - request.began)
+
+    def after_saves(self, location: str, action: Callable[[], None]) -> None:
+        """Runs `action` on `location` once every earlier save is durable, and not at all if one of them fails."""
+        if self.has_result:
+            self.wait()
+        if self.is_idle:
+            action()
+            return
+        previous = self._queue[-1].task
+
+        def work() -> None:
+            previous.wait()
+            action()
+
+        self._enqueue(work, location, None)
+
+    def link_to(self, source: Source, rank: int) -> None:
+        """Lets the next incremental save link to the files of a checkpoint that has just been restored."""
+        if self._settings.incremental and isinstance(source, NativeSource):
+            self._earlier = [EarlierFile(source.commit.folder, file) for file in source.files_of(rank)]
+
+    def wait_snapshot(self) -> None:
+        """Returns once the last save has copied everything, including what `overlap` put off."""
+        if overlap := self._overlap:
+            overlap.wait()
+
+    def wait(self) -> None:
+        """Returns once all queued work is done, or raises its error."""
+        if self.is_idle or self.is_inside_save:
+            return
+        last = self._queue[-1].task  # Each task waits for the one before it, and passes its error on.
+        try:
+            last.wait()
+        finally:
+            if last.done:  # It isn't after a Ctrl-C.
+                self._queue = []
+                self._overlap = None
+
+    def release(self) -> None:
+        """Gives up the snapshots' memory. A later save allocates it again."""
+        hook, self._step_hook = self._step_hook, None
+        if hook:
+            hook.remove()
+        for stager in self._stagers:
+            stager.release()
+
+    def _free_stager(self, location: str) -> Stager:
+        """The first stager that no queued write reads from. It waits if there is none, or if `location` is busy."""
+        unfinished = [queued for queued in self._queue if not queued.task.done]
+        free = [stager for stager in self._stagers if all(queued.stager is not stager for queued in unfinished)]
+        if free and unfinished and all(queued.location != location for queued in unfinished):
+            return free[0]
+        self.wait()
+        return self._stagers[0]
+
+    def _capture(self, request: SaveRequest, meeting: Meeting) -> Captured:
+        if not request.is_live:
+            return capture(request.components, ADAPTERS)
+        return capture_run(request.components, ADAPTERS, meeting.world, request.only, request.gradients, self._cache)
+
+    def _write_in_background(self, write: _Write, stager: Stager, began: float) -> None:
+        if write.staged.overlap and not self._step_hook:
+            self._step_hook = register_optimizer_step_pre_hook(lambda *_: self.wait_snapshot())
+        previous = self._queue[-1].task if self._queue else None
+        stall = time.perf_counter() - began
+
+        def work() -> None:
+            try:
+                if previous:
+                    previous.wait()
+            finally:  # A save doesn't depend on the one before it.
+                try:
+                    self._write(write, lambda: stall)
+                except BaseException as error:  # The next call raises it, but there may be none.
+                    logger.error("Saving %s failed: %s", write.destination.folder, error)
+                    raise
+
+        self._enqueue(work, write.target.location, stager)
+        self._overlap = write.staged.overlap
+
+    def _enqueue(self, work: Callable[[], None], location: str, stager: Stager | None) -> None:
+        task = Task(work, "relight-save")
+        unfinished = [queued for queued in self._queue if not queued.task.done]
+        self._queue = [*unfinished, _Queued(task, location, stager)]
+        task.start()
+
+    def _write(self, write: _Write, stall: Callable[[], float]) -> None:
+        staged, label, target, destination, meeting = write
+        started = time.perf_counter()
+        try:
+            published, written = commit(staged, label, destination, meeting, self._earlier)
+        except BaseException:
+            target.abort()
+            raise
+        with meeting:
+            try:
+                cost = Cost(stall(), time.perf_counter() - started, written.size)
+                self._costs = self._costs.plus(cost)
+                logger.info("Saved %s: stalled %.3f s, wrote for %.3f s, %d bytes", destination.folder, *cost)
+                if self._settings.incremental and not label.partial:
+                    self._earlier = [EarlierFile(destination.folder, file) for file in written.files]
+            finally:
+                self._finish(target, published)
+            meeting.barrier()
+
+    def _finish(self, target: SaveTarget, published: Commit | None) -> None:
+        self._finishing_thread = threading.get_ident()
+        try:
+            target.finish(published)
+        finally:
+            self._finishing_thread = None
