@@ -8,7 +8,7 @@ BENCHMARKS ?= race lost_time growth memory loader ranks scale convert torch_file
 
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: test demo lint bench torture servers
+.PHONY: test demo lint bench torture servers reference
 
 test: lint servers
 	$(PYTHON) -m pytest --numprocesses 2 --dist worksteal
@@ -21,6 +21,9 @@ lint: .venv/.test
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
 	.venv/bin/lint-imports
+
+reference: .venv/.test
+	$(PYTHON) tools/reference.py
 
 bench: .venv/.bench servers
 	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(PYTHON) -m benchmarks.$$name; done
@@ -35,7 +38,10 @@ $(VENV): pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.test .venv/.bench: .venv/.%: $(VENV)
+.venv/.test .venv/.reference: .venv/.test
+	$(PYTHON) tools/reference.py
+
+bench: .venv/.%: $(VENV)
 	$(INSTALL) --group $*
 	touch $@
 
