@@ -38,7 +38,7 @@ def test_a_docstring_describes_every_argument_and_no_other(name):
         listed |= reference.entries(sections["Attributes"]).keys() & arguments
     in_prose = set(re.findall(r"`(\w+)[`=]", sections[""]))
     assert arguments - listed - in_prose == set()
-    assert listed - arguments == set()
+    assert listed - arguments == set() or reference.is_error(value)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

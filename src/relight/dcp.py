@@ -47,7 +47,7 @@ from relight._torch.sharding import Sharded, as_sharded
 __all__ = ["Reader", "Writer"]
 
 
-class _Storage:
+class _Located:
     """What the writer and the reader share: a path that DCP may replace with its `checkpoint_id`."""
 
     def __init__(self, path: Location | None, storage_options: StorageOptions) -> None:
@@ -82,7 +82,7 @@ class _Orders(NamedTuple):
     uneven: set[dcp_keys.Path]
 
 
-class Writer(_Storage, StorageWriter):
+class Writer(_Located, StorageWriter):
     """A `storage_writer` for `dcp.save` and `dcp.async_save` that writes a relight checkpoint.
 
     A checkpoint that is already there is replaced atomically. Top-level `step` and `epoch` become the checkpoint's.
@@ -173,7 +173,7 @@ def _planned_state(items: list[WriteItem] | None, planner: Any) -> dict[str, Any
     return nested(flat, getattr(planner, "mappings", {}))
 
 
-class Reader(_Storage, StorageReader):
+class Reader(_Located, StorageReader):
     """A `storage_reader` for `dcp.load` that reads a checkpoint of any format, from any number of ranks.
 
     Args:

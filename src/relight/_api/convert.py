@@ -59,7 +59,7 @@ class Converted:
 
     Example:
         relight.save({"model": model}, "checkpoints/warm")
-        converted = relight.convert("checkpoints/warm", "warm.pt", to="torch")
+        converted = relight.convert("checkpoints/warm", "warm.pt", to="torch", component="model")
         print(converted.size, converted.notes)
     """
 

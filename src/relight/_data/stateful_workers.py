@@ -50,7 +50,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class WorkerReceipt:
     """A worker's mark after a task, and the task's number if it was a `Fetch`.
 
     Torch doesn't look inside a class that it doesn't know, so `pin_memory` pins the batch and not the mark.
@@ -63,14 +63,14 @@ class Receipt:
 class StatefulJob(WorkerJob, ABC):
     """A job that reports its state with every reply, and can take that state on again."""
 
-    def __getitem__(self, task: Begin | Fetch | None) -> tuple[list[Any], Receipt] | Receipt:
+    def __getitem__(self, task: Begin | Fetch | None) -> tuple[list[Any], WorkerReceipt] | WorkerReceipt:
         """Does a task. A task of None only asks for the mark."""
         if isinstance(task, Fetch):
             batches = self.fetch(task.keys)
-            return batches, Receipt(task.number, self.mark())
+            return batches, WorkerReceipt(task.number, self.mark())
         if task is not None:
             self.begin(task)
-        return Receipt(0, self.mark())
+        return WorkerReceipt(0, self.mark())
 
     @abstractmethod
     def begin(self, task: Begin) -> None:
@@ -150,7 +150,7 @@ class StatefulWorkers:
         self.taken = state["taken"]
         self._restored = True
 
-    def accept(self, receipt: Receipt) -> None:
+    def accept(self, receipt: WorkerReceipt) -> None:
         """Keeps the mark of a batch that is being handed over."""
         worker = receipt.number % len(self._marks)
         self._marks[worker] = receipt.mark
@@ -179,7 +179,7 @@ class _Batches(Iterator[Any]):
     It is not a generator, so that a loop can go on after a bad sample's error, as it can with torch's loader.
     """
 
-    def __init__(self, workers: StatefulWorkers, replies: Iterator[tuple[list[Any], Receipt]]) -> None:
+    def __init__(self, workers: StatefulWorkers, replies: Iterator[tuple[list[Any], WorkerReceipt]]) -> None:
         self._workers = workers
         self._replies = replies
 

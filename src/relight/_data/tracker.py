@@ -190,7 +190,7 @@ def _joined_late_note(consequence: str) -> str:
 
 def _storable_rest(joined: Iterator[Any] | None) -> dict[str, Any]:
     """Returns what is left of a joined pass, or an empty dict if that can't be found or can't be stored."""
-    rest = accelerate_internals.rest_of(joined)
+    rest = accelerate_internals.drain_rest(joined)
     if rest is None:
         return {}
     batches, keys = rest

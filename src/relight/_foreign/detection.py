@@ -18,7 +18,7 @@ from relight._storage import Entry, Folder
 # These are tried in order, and each returns None for a checkpoint that its tool didn't write. The order matters:
 # Accelerate's folder has a model.safetensors too, and Lightning's dict can have timm's keys too.
 _FOLDER_OPENERS = (dcp.open_folder, accelerate.open_folder, pretrained.open_folder)
-_DICT_ARRANGERS = (lightning.layout, fairseq.arrange, timm.arrange)
+_DICT_ARRANGERS = (lightning.arrange, fairseq.arrange, timm.arrange)
 
 _CHECKPOINT_FILE = re.compile(r".*\.(pt|pth|tar|ckpt|bin|pkl|safetensors|index\.json)")
 

@@ -37,7 +37,7 @@ def to_components(checkpoint: Mapping[str, Any], path: str) -> tuple[Arrangement
     stored = {f"user_{key}" if _OURS.fullmatch(str(key)) else key: value for key, value in checkpoint.items()}
     stored |= {key: _as_data(stored[key]) for key in HYPERPARAMETERS if key in stored}
     stored |= {key: getattr(stored[key], "__name__", stored[key]) for key in CLASS_OF_HYPERPARAMETERS if key in stored}
-    arrangement = lightning.layout(stored)
+    arrangement = lightning.arrange(stored)
     assert arrangement
     arrangement.parts |= {key: [] for key in lightning.LISTS if stored.get(key) == []}
     arrangement.config = labels.config_of(map_tree(_without_node, arrangement.config))

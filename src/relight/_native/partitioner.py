@@ -72,7 +72,7 @@ class _Holding(NamedTuple):
     shape: Shape
 
 
-class _Split(NamedTuple):
+class _Spread(NamedTuple):
     """One way in which tensors are spread over the ranks."""
 
     number: int  # its position in `Layout.splits`
@@ -126,7 +126,7 @@ def make_partition(
             listings[listing.tensor].append((catalog_number, listing))
 
     # Most tensors are spread like some other, so each distinct way is worked out once.
-    splits: dict[tuple[tuple[int, int], ...], _Split] = {}
+    splits: dict[tuple[tuple[int, int], ...], _Spread] = {}
     loads: dict[tuple[int, int], list[_Load]] = collections.defaultdict(list)  # by first holder and count of holders
     checked: set[str] = set()
     differing: set[str] = set()
@@ -159,7 +159,7 @@ def make_partition(
     return Partition(layout, frozenset(checked))
 
 
-def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Split:
+def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Spread:
     """Groups the ranks by the boxes that they hold, and checks that each family has all of the tensor."""
     shares: dict[Box | None, Share] = {}
     shapes: dict[int, Shape] = {}
@@ -181,7 +181,7 @@ def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Split:
                 "must have it in its state, and take part in the save."
             )
     is_cut_alike = len({frozenset(cut) for cut in cuts.values()}) == 1
-    return _Split(number, list(shares.values()), len(cuts), is_cut_alike)
+    return _Spread(number, list(shares.values()), len(cuts), is_cut_alike)
 
 
 def _take_turns(loads: list[_Load], holder_count: int) -> dict[str, tuple[int, int]]:

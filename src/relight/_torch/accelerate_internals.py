@@ -45,7 +45,7 @@ def position(generator: Any) -> int:
     return int(inspect.getgeneratorlocals(generator)["batch_index"]) + 1
 
 
-def rest_of(generator: Any) -> tuple[list[Any], list[Any]] | None:
+def drain_rest(generator: Any) -> tuple[list[Any], list[Any]] | None:
     """Returns what a running pass has yet to give: the batches that were read ahead, and the keys of those after them.
 
     To find out, it drains the sampler and the workers, and has the pass hand out the results later. So the pass goes on

@@ -12,7 +12,7 @@ LISTS = {"optimizer_states": "optimizer", "lr_schedulers": "scheduler"}
 _SCALER_KEYS = ("MixedPrecision", "MixedPrecisionPlugin", "NativeMixedPrecisionPlugin", "native_amp_scaling_state")
 
 
-def layout(stored: dict[Any, Any]) -> Arrangement | None:
+def arrange(stored: dict[Any, Any]) -> Arrangement | None:
     """Finds the components in a Trainer's checkpoint, or returns None if Lightning didn't write it."""
     if VERSION_KEY not in stored:
         return None
@@ -43,7 +43,7 @@ def arrange_sharded(stored: dict[Any, Any]) -> Arrangement | None:
     optimizers: list[Any] = []
     while f"optimizer_{len(optimizers)}" in rest:
         optimizers.append(rest.pop(f"optimizer_{len(optimizers)}"))
-    return layout({**rest, "optimizer_states": optimizers})
+    return arrange({**rest, "optimizer_states": optimizers})
 
 
 def _finished_epochs(stored: dict[Any, Any]) -> Any:
