@@ -24,7 +24,7 @@ _SECONDS_BEFORE_SUSPICION = 2.0  # A rank that has waited this long looks whethe
 _SECONDS_FOR_READERS = 10  # Rank 0 waits at most this long for the others to read an outcome.
 
 
-class Failure(msgspec.Struct, array_like=True):
+class RoundFailure(msgspec.Struct, array_like=True):
     """Why a round failed, in a form from which every rank can raise the same error."""
 
     error: str  # The name of a class in `relight._base.errors`.
@@ -39,7 +39,7 @@ class Failure(msgspec.Struct, array_like=True):
 class Outcome(msgspec.Struct, array_like=True):
     """How a round ended: with a failure, or else with the reply of rank 0."""
 
-    failure: Failure | None
+    failure: RoundFailure | None
     reply: Any = None
 
 
@@ -177,4 +177,4 @@ class Round:
         return self._fail(describe_absence(absent or [0], self.purpose, self.timeout), absent)
 
     def _fail(self, message: str, absent: list[int]) -> Outcome:
-        return self.settle(Outcome(Failure("RankError", message, absent)))
+        return self.settle(Outcome(RoundFailure("RankError", message, absent)))

@@ -28,7 +28,7 @@ from relight._base import errors
 from relight._base.checksums import digest
 from relight._base.errors import CheckpointError, RankError
 from relight._ranks.channel import Channel
-from relight._ranks.rounds import Failure, Farewell, Outcome, Round
+from relight._ranks.rounds import Farewell, Outcome, Round, RoundFailure
 from relight._ranks.wording import describe_failure, name_ranks, sendable_text
 from relight._torch import group_stores
 
@@ -288,10 +288,10 @@ class Meeting:
         if self.world.size == 1:
             return
         if isinstance(error, shared):
-            failure = Failure(_public_class_name(error), sendable_text(error))
+            failure = RoundFailure(_public_class_name(error), sendable_text(error))
         else:
             cause = describe_failure(self.world.rank, error)
-            failure = Failure("RankError", f"Could not {self.purpose}, because {cause}")
+            failure = RoundFailure("RankError", f"Could not {self.purpose}, because {cause}")
         with contextlib.suppress(OutcomeUnknown), self.world.reaching_store():
             # A rank may be interrupted in a round that goes on to succeed. Its failure then belongs to the next one.
             while not self._current_round().settle(Outcome(failure)).failure:

@@ -47,7 +47,7 @@ class PlacedBox(NamedTuple):
     in_local: Box
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Consecutive indices along one dimension of the whole tensor."""
 
     start: int
@@ -183,9 +183,9 @@ def local_boxes(shape: Shape, mesh: Shape, coordinate: Shape, cuts: tuple[tuple[
     return placed
 
 
-def _own_runs(length: int, splits: list[_Split]) -> list[_Run]:
+def _own_runs(length: int, splits: list[_Split]) -> list[_Stretch]:
     """Returns the indices that a rank keeps of a dimension after all its splits, in their local order."""
-    runs = [_Run(0, length)]
+    runs = [_Stretch(0, length)]
     pending = list(splits)
     while pending:
         split = pending.pop(0)
@@ -199,7 +199,7 @@ def _own_runs(length: int, splits: list[_Split]) -> list[_Run]:
     return runs
 
 
-def _chunk(runs: list[_Run], pieces: int, which: int) -> list[_Run]:
+def _chunk(runs: list[_Stretch], pieces: int, which: int) -> list[_Stretch]:
     """Lays the runs end to end, cuts them into `pieces` as `torch.chunk` would, and returns piece number `which`."""
     total = sum(run.length for run in runs)
     piece_length = (total + pieces - 1) // pieces
@@ -211,7 +211,7 @@ def _chunk(runs: list[_Run], pieces: int, which: int) -> list[_Run]:
         start_in_run = max(piece_start - passed, 0)
         stop_in_run = min(piece_stop - passed, run.length)
         if start_in_run < stop_in_run:
-            taken.append(_Run(run.start + start_in_run, stop_in_run - start_in_run))
+            taken.append(_Stretch(run.start + start_in_run, stop_in_run - start_in_run))
         passed += run.length
     return taken
 

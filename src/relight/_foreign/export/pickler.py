@@ -53,7 +53,7 @@ class NewInstance:
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Global:
+class _ImportedName:
     """Stands for a class, a function or a constant, which the reader imports by its dotted name."""
 
     name: str
@@ -83,10 +83,10 @@ def dumps(value: Any) -> Pickled:
 
 @functools.lru_cache(256)
 def _lone_tensor(dtype: torch.dtype, shape: Shape) -> bytes:
-    return _dumps(_Outline(dtype, shape)).data
+    return _dumps(_TensorStandIn(dtype, shape)).data
 
 
-class _Outline(StoredTensor):
+class _TensorStandIn(StoredTensor):
     """A tensor with a dtype and a shape but no data, which is all that its pickle depends on."""
 
     def __init__(self, dtype: torch.dtype, shape: Shape) -> None:
@@ -132,7 +132,7 @@ class _Pickler(pickle._Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, protocol=2)  # the only one that `weights_only` reads
         self.keys: dict[StoredTensor, str] = {}  # the storage key of each tensor met so far
-        self._globals: dict[str, _Global] = {}
+        self._globals: dict[str, _ImportedName] = {}
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         if id(obj) in self.memo or not isinstance(obj, _SPECIAL):
@@ -141,7 +141,7 @@ class _Pickler(pickle._Pickler):
             self._save_special(obj)
 
     def _save_special(self, value: Any) -> None:
-        if isinstance(value, _Global):
+        if isinstance(value, _ImportedName):
             module, _, name = value.name.rpartition(".")
             self.write(pickle.GLOBAL + f"{module}\n{name}\n".encode())
         elif isinstance(value, _Storage):
@@ -173,14 +173,14 @@ class _Pickler(pickle._Pickler):
             count = tensor.nbytes
         return "storage", self._global(name), key, "cpu", count
 
-    def _global(self, name: str) -> _Global:
+    def _global(self, name: str) -> _ImportedName:
         """Returns the same object for a name each time, so that the pickle spells the name only once."""
         if name not in self._globals:
-            self._globals[name] = _Global(name)
+            self._globals[name] = _ImportedName(name)
         return self._globals[name]
 
 
-_SPECIAL = (Call, NewInstance, _Global, _Storage, StoredTensor, Node, Opaque, bytes)
+_SPECIAL = (Call, NewInstance, _ImportedName, _Storage, StoredTensor, Node, Opaque, bytes)
 _NO_HOOKS = Call("collections.OrderedDict")
 
 
@@ -235,9 +235,14 @@ def _quantized_call(node: Node) -> Call:
     state = node.state
     quantizer: tuple[object, ...]
     if node.info["axis"] is None:
-        quantizer = (_Global("torch.per_tensor_affine"), state["scales"], state["zero_points"])
+        quantizer = (_ImportedName("torch.per_tensor_affine"), state["scales"], state["zero_points"])
     else:
-        quantizer = (_Global("torch.per_channel_affine"), state["scales"], state["zero_points"], node.info["axis"])
+        quantizer = (
+            _ImportedName("torch.per_channel_affine"),
+            state["scales"],
+            state["zero_points"],
+            node.info["axis"],
+        )
     view = _view(state["values"], _QUANTIZED_STORAGES[node.name])
     requires_grad = False
     return Call("torch._utils._rebuild_qtensor", (*view, quantizer, requires_grad, _NO_HOOKS))

@@ -26,7 +26,7 @@ _MODEL_CONFIG_KEYS = {"model_type", "architecture", "_class_name"}
 _HEADER_LENGTH = struct.Struct("<Q")
 
 
-class _Weights(NamedTuple):
+class _ExportedWeights(NamedTuple):
     """The tensors to write. Safetensors can't share one between names, so ties go in the metadata."""
 
     tensors: dict[str, StoredTensor]  # each under its first name
@@ -40,7 +40,7 @@ def write(conversion: Conversion) -> Output:
     return _as_file(conversion, weights)
 
 
-def _as_file(conversion: Conversion, weights: _Weights) -> list[Segment]:
+def _as_file(conversion: Conversion, weights: _ExportedWeights) -> list[Segment]:
     config = conversion.source.config
     is_text = isinstance(config, dict) and all(type(value) is str for value in config.values())
     if conversion.is_returning and is_text:  # The config is the metadata of the original file.
@@ -50,7 +50,7 @@ def _as_file(conversion: Conversion, weights: _Weights) -> list[Segment]:
     return weights_file(weights.tensors, weights.ties)
 
 
-def _as_folder(conversion: Conversion, weights: _Weights) -> Files:
+def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
     files: dict[str, list[Segment]] = {}
     config = conversion.source.config
     # Only a model's config is written. A run's settings under that name would mislead `from_pretrained`.
@@ -107,7 +107,7 @@ def weights_file(weights: Mapping[str, StoredTensor], metadata: Mapping[str, str
     return [header, *(tensor for _, tensor in ordered)]
 
 
-def _take_weights(conversion: Conversion) -> _Weights:
+def _take_weights(conversion: Conversion) -> _ExportedWeights:
     """Takes the tensors that safetensors can hold, and records ties as the library's `save_model` does."""
     tensors: dict[str, StoredTensor] = {}
     ties: dict[str, str] = {}
@@ -128,7 +128,7 @@ def _take_weights(conversion: Conversion) -> _Weights:
         )
     conversion.note("Left out, since safetensors holds only dense tensors of its own dtypes", unfit)
     conversion.note("Tied to other weights, so named only in the metadata", ties)
-    return _Weights(tensors, ties)
+    return _ExportedWeights(tensors, ties)
 
 
 def _take_tree(conversion: Conversion) -> dict[Any, Any]:

@@ -9,7 +9,7 @@ from relight._base.tree import Node, PerRank
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import flat_optimizer, hyperparameters, stateful
-from relight._state.adapters.optimizer_slots import Key, Slot, SlotMatcher, slots_of, sole_module
+from relight._state.adapters.optimizer_slots import Key, ParameterSlot, SlotMatcher, slots_of, sole_module
 from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing, given
@@ -136,7 +136,7 @@ class _OptimizerRestore:
             start = stop
         optimizers.load_state_dict(self._optimizer, state_dict)
 
-    def _plan_slots(self, slots: list[Slot], keys: list[Key | None]) -> list[set[int]]:
+    def _plan_slots(self, slots: list[ParameterSlot], keys: list[Key | None]) -> list[set[int]]:
         """Plans each parameter's state. Returns, for each live group, the stored groups that its parameters were in."""
         findings = self._planner.findings
         checkpoint = self._planner.stored
@@ -162,7 +162,7 @@ class _OptimizerRestore:
                 self._plan_parameter(slot, stored, path)
         return origins
 
-    def _plan_parameter(self, slot: Slot, stored_state: dict[Any, Any], path: str) -> None:
+    def _plan_parameter(self, slot: ParameterSlot, stored_state: dict[Any, Any], path: str) -> None:
         """Plans one parameter's state, with each tensor placed where the optimizer would have made it."""
         planner = self._planner
         parameter = planner.restored_form(slot.parameter)

@@ -17,7 +17,7 @@ Key = str | int  # What a parameter's state is stored under: its name, or its po
 _WRAPPER_NAMES = re.compile(rf"^((module|_orig_mod)\.)+|\b({'|'.join(WRAPPER_PARTS)})\.")
 
 
-class Slot(NamedTuple):
+class ParameterSlot(NamedTuple):
     """A parameter as a checkpoint knows it. A flat parameter of FSDP1 has a slot for each original one inside it."""
 
     position: int  # Of the live parameter, among all those of the optimizer.
@@ -47,8 +47,8 @@ class Slot(NamedTuple):
         return key if path == owner else f"{path}/{key}"
 
 
-def slots_of(optimizer: torch.optim.Optimizer, graph: ComponentGraph) -> list[Slot]:
-    slots: list[Slot] = []
+def slots_of(optimizer: torch.optim.Optimizer, graph: ComponentGraph) -> list[ParameterSlot]:
+    slots: list[ParameterSlot] = []
     names = graph.names
     segments = graph.segments
     position = 0
@@ -57,14 +57,16 @@ def slots_of(optimizer: torch.optim.Optimizer, graph: ComponentGraph) -> list[Sl
             if id(parameter) in segments:
                 path, originals = segments[id(parameter)]
                 for segment in originals:
-                    slots.append(Slot(position, group, parameter, [(path, key) for key in segment.keys], segment))
+                    slots.append(
+                        ParameterSlot(position, group, parameter, [(path, key) for key in segment.keys], segment)
+                    )
             else:
-                slots.append(Slot(position, group, parameter, names.get(id(parameter), [])))
+                slots.append(ParameterSlot(position, group, parameter, names.get(id(parameter), [])))
             position += 1
     return slots
 
 
-def sole_module(slots: list[Slot]) -> str | None:
+def sole_module(slots: list[ParameterSlot]) -> str | None:
     """The path of the module that the slots' parameters belong to, or None unless there is exactly one."""
     first_names = [slot.names[0] for slot in slots if slot.names]
     paths = {path for path, key in first_names if key}  # A tensor that is itself in the state has no key.
@@ -74,7 +76,7 @@ def sole_module(slots: list[Slot]) -> str | None:
 class SlotMatcher:
     """Pairs the slots of a live optimizer with the keys of a stored one: by name where it can, or else by position."""
 
-    def __init__(self, slots: list[Slot], group_count: int, graph: ComponentGraph, renames: Renames) -> None:
+    def __init__(self, slots: list[ParameterSlot], group_count: int, graph: ComponentGraph, renames: Renames) -> None:
         self._slots = slots
         self._group_count = group_count
         self._graph = graph
@@ -134,7 +136,7 @@ class SlotMatcher:
     def _look_up(self, keys_by_name: dict[str, Key]) -> list[Key | None]:
         return [self._key_for(slot, keys_by_name) for slot in self._slots]
 
-    def _key_for(self, slot: Slot, keys_by_name: dict[str, Key]) -> Key | None:
+    def _key_for(self, slot: ParameterSlot, keys_by_name: dict[str, Key]) -> Key | None:
         """Tries each of a slot's names as a full path first, and then as a key in its module."""
         paths = [self._renames.stored_path(f"{path}/{key}") for path, key in slot.names]
         for path in paths:
