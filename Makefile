@@ -38,10 +38,7 @@ $(VENV): pyproject.toml constraints.txt
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.test .venv/.reference: .venv/.test
-	$(PYTHON) tools/reference.py
-
-bench: .venv/.%: $(VENV)
+.venv/.test .venv/.bench: .venv/.%: $(VENV)
 	$(INSTALL) --group $*
 	touch $@
 

@@ -92,7 +92,7 @@ def _signature(name, value):
         default = parameter.default if parameter.default is parameter.empty else _Spelled(parameter.default)
         plain.append(parameter.replace(annotation=parameter.empty, default=default))
     text = f"{name}{inspect.Signature(plain)}"
-    return f"```py\n{textwrap.fill(text, 112, subsequent_indent='    ')}\n```"
+    return f"```\n{textwrap.fill(text, 112, subsequent_indent='    ')}\n```"
 
 
 def _describe(name, value, level):
