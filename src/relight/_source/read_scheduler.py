@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import os
+import resource
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -74,13 +76,27 @@ def _read_in_place(requests: Sequence[Request]) -> set[DataFile]:
     devices = {request.target.device for request in requests}
     synchronize(devices)  # The targets may still be in use on a stream that the reading threads don't share.
     files = list(copies)
-    for first in range(0, len(files), _MOST_OPEN_FILES):
+    at_once = _files_at_once() if len(files) > 1 else 1
+    for first in range(0, len(files), at_once):
         reads = []
-        for file in files[first : first + _MOST_OPEN_FILES]:
+        for file in files[first : first + at_once]:
             reads += plan_reads(file, copies[file])
         _run(reads)
     synchronize(devices)
     return set(files)
+
+
+def _files_at_once() -> int:
+    """Returns how many files may be open together. Many are better, since an open file outlives being pruned."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return _MOST_OPEN_FILES
+    try:
+        free = limit - len(os.listdir("/dev/fd"))
+    except OSError:  # The system has no such list, or no descriptor is left with which to read it.
+        free = limit // 4
+    # A file takes up to two descriptors, and half of the free ones are left for the program's other threads.
+    return max(1, min(_MOST_OPEN_FILES, free // 4))
 
 
 def _run(reads: list[Read]) -> None:
