@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from relight._base.errors import RunConflictError, StorageError
 from relight._storage.local import LocalFolder
 
+REPLACED = "-replaced"  # Ends the name under which `exchange` keeps the second folder for a moment.
+
 # Linux's constants for `renameat2`, which Python doesn't wrap.
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -59,7 +61,7 @@ def exchange(first: LocalFolder, second: LocalFolder) -> None:
     with _renaming_to(second):
         if _exchange_atomically(first.path, second.path):
             return
-        aside = first.path + "-replaced"
+        aside = first.path + REPLACED
         os.rename(second.path, aside)
         try:
             os.rename(first.path, second.path)

@@ -1,7 +1,8 @@
 """Writes a `torch.distributed.checkpoint` folder: one data file with a chunk for each tensor, and the index."""
 
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ from relight._foreign.export.archive import torch_file
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.handwritten import tree_of
 from relight._foreign.export.pickler import Call, NewInstance, dumps, layout_named
-from relight._foreign.export.publisher import Files, Output
+from relight._foreign.export.publisher import Files, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment, total_size
 from relight._foreign.tools.dcp import METADATA
 from relight._source.stored_tensors import StoredTensor
 
-_DATA = "__0_0.distcp"
 _RECORDS = "torch.distributed.checkpoint.metadata"
+_PLACE = "torch.distributed.checkpoint.filesystem._StorageInfo"
 _STRIDED = layout_named("strided")
 _CONTIGUOUS = Call(f"{_RECORDS}._MEM_FORMAT_ENCODING", (0,))
 _FILE_NAMES = r"\.metadata|__\d+_\d+\.distcp"
@@ -35,7 +36,7 @@ def write(conversion: Conversion) -> Output:
     position = 0
     paths: dict[str, Path] = {}
     entries: dict[str, NewInstance] = {}
-    places: dict[NewInstance, NewInstance] = {}
+    spans: dict[NewInstance, dict[str, int]] = {}
     stringified: list[str] = []
     for path, value in _flattened(tree, (), stringified):
         key = ".".join(map(str, path))
@@ -47,15 +48,22 @@ def write(conversion: Conversion) -> Output:
         entries[key], index = _describe(key, value)
         archive = torch_file(value)  # DCP stores each value as a `torch.save` file of its own.
         size = total_size(archive)
-        place = {"relative_path": _DATA, "offset": position, "length": size}
-        places[index] = NewInstance("torch.distributed.checkpoint.filesystem._StorageInfo", place)
+        spans[index] = {"offset": position, "length": size}
         padding = -size % TENSOR_ALIGNMENT
         data += [*archive, bytes(padding)]
         position += size + padding
     conversion.note("DCP's keys are strings, so they became strings in", stringified)
-    # With no `storage_meta`, the oldest releases read it too.
-    metadata = _record("Metadata", state_dict_metadata=entries, planner_data=paths, storage_data=places)
-    return Files({_DATA: data, METADATA: [dumps(metadata).data]}, _FILE_NAMES)
+
+    def avoiding(taken: Collection[str]) -> Files:
+        names = (f"__0_{number}.distcp" for number in itertools.count())
+        name = next(name for name in names if name not in taken)
+        places = {index: NewInstance(_PLACE, {"relative_path": name, **span}) for index, span in spans.items()}
+        # With no `storage_meta`, the oldest releases read it too.
+        metadata = _record("Metadata", state_dict_metadata=entries, planner_data=paths, storage_data=places)
+        files: dict[str, list[Segment]] = {name: data, METADATA: [dumps(metadata).data]}
+        return Files(files, _FILE_NAMES, switch=Switch(METADATA, [METADATA], avoiding))
+
+    return avoiding(())
 
 
 def _flattened(value: Any, path: Path, stringified: list[str]) -> Iterator[tuple[Path, Any]]:

@@ -3,19 +3,29 @@
 import contextlib
 import dataclasses
 import re
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from relight._base.errors import CorruptCheckpointError, RunConflictError
 from relight._foreign.export.segments import Segment, total_size, write_segments
+from relight._foreign.limits import MAX_PICKLE
 from relight._native import commits, schema
 from relight._source.source import Source
-from relight._storage import PENDING, Entry, Folder, durable_renames
+from relight._storage import PENDING, Entry, Folder, durable_renames, staging_folders
+from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 
 # Any of these files shows that a folder is a checkpoint: ours, DCP's or Accelerate's.
 _CHECKPOINT_MARKERS = {schema.ROOT, ".metadata", "optimizer.bin", "random_states_0.pkl"}
+_THIS_FOLDER = "."  # the destination of files that are staged inside the folder that they are for
+
+
+class Switch(NamedTuple):
+    """How a format passes from one export to the next in a single write, because an index names its data files."""
+
+    index_name: str
+    entry_points: Sequence[str]  # the files that a reader may start from, the index among them
+    avoiding: "Callable[[Collection[str]], Files]"  # returns the same export, with data files of other names than these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +35,7 @@ class Files:
     files: Mapping[str, Sequence[Segment]]
     pattern: str  # matches the names of the files that an earlier export in this format may have left
     may_share_folder: bool = False  # whether it may go beside unrelated files without `overwrite`
+    switch: Switch | None = None  # None for a format whose files all have fixed names
 
 
 Output = Sequence[Segment] | Files  # one file, or a folder
@@ -54,19 +65,21 @@ def occupied(destination: Folder) -> RunConflictError:
 
 def _publish_file(segments: Sequence[Segment], source: Source, folder: Folder, name: str, overwrite: bool) -> None:
     if isinstance(folder, LocalFolder):
-        with _staged({name: segments}, source, folder) as staging:
+        staging_folders.sweep(folder, name)
+        with _staged({name: segments}, source, folder, name) as staging:
             durable_renames.move(staging.child(name), folder.child(name), replace=overwrite)
-    else:  # An object appears in a bucket only once it is whole, so it needs no staging.
-        open_writer = folder.overwriter if overwrite else folder.writer
-        with open_writer(name, total_size(segments)) as writer:
-            write_segments(segments, source, writer)
+    else:
+        _write(folder, name, segments, source, overwrite)
 
 
 def _publish_folder(output: Files, source: Source, folder: Folder, overwrite: bool) -> None:
+    if isinstance(folder, LocalFolder):
+        staging_folders.sweep(folder, _THIS_FOLDER)
+        staging_folders.sweep(folder.parent(), folder.name)
     entries = folder.entries()
-    debris = {name for name in entries if name.endswith(PENDING)}  # of an export that was killed, or is under way
     old = [name for name, entry in entries.items() if re.fullmatch(output.pattern, name) and not entry.is_folder]
-    others = entries.keys() - old - debris
+    bystanders = entries.keys() - old
+    others = {name for name in bystanders if not (name.endswith(PENDING) or is_litter(name))}
     if others & _CHECKPOINT_MARKERS or commits.scan(folder).commits:
         raise RunConflictError(f"{folder} holds a run, or a checkpoint in another format. Name a new folder.")
     is_occupied = old or (others and not output.may_share_folder)
@@ -75,63 +88,117 @@ def _publish_folder(output: Files, source: Source, folder: Folder, overwrite: bo
     if any(durable_renames.is_same(folder.path_of(name), source.path) for name in old):
         raise ValueError(f"writing to {folder} would replace the source, {source.path}. Name another folder")
 
-    if not isinstance(folder, LocalFolder):
-        _upload(output, source, folder, old)
-    elif others or debris or not durable_renames.is_movable(folder):
-        # The folder itself has to stay, so the files move into it one by one.
-        with _staged(output.files, source, folder) as staging:
-            _clear(folder, old, output)
-            for name in output.files:
-                durable_renames.move(staging.child(name), folder.child(name), replace=False)
-    else:
-        with _staged(output.files, source, folder.parent()) as staging:
+    if isinstance(folder, LocalFolder) and not bystanders and durable_renames.is_movable(folder):
+        with _staged(output.files, source, folder.parent(), folder.name) as staging:
             if old:
                 durable_renames.exchange(staging, folder)
             else:
                 durable_renames.move_folder(staging, folder)
+    else:
+        _publish_in_place(output, source, folder, old)
 
 
-def _clear(folder: Folder, old: list[str], output: Files) -> None:
-    """Deletes all of an earlier export before any of the new one arrives, so that the two never mix."""
-    # The file without which nothing loads goes first, so that a half-deleted export can't pass for a whole one.
-    essential = list(output.files)[-1:]
-    folder.delete(set(old) & set(essential))
-    folder.delete(old)
+def _publish_in_place(output: Files, source: Source, folder: Folder, old: list[str]) -> None:
+    """Replaces the `old` files one by one, in a bucket or in a local folder that has to stay where it is."""
+    in_use: set[str] = set()
+    if old and output.switch:
+        in_use = _files_in_use(folder, old, output.switch)
+        output = output.switch.avoiding(in_use)
+    plan = _plan(output, old, in_use)
 
+    if isinstance(folder, LocalFolder):
+        with _staged(output.files, source, folder, _THIS_FOLDER) as staging:
 
-def _upload(output: Files, source: Source, folder: Folder, old: list[str]) -> None:
+            def move(name: str) -> None:
+                durable_renames.move(staging.child(name), folder.child(name), replace=name in in_use)
+
+            _carry_out(plan, folder, move)
+        return
     # Nothing can be staged in a bucket, so what is there is given up only for a source that is known to be whole.
-    """Replaces the `old` files in a bucket with the export. If that fails, it deletes what it has written."""
-    if old:
-        damage = next(source.damage(), None)
-        if damage:
-            raise CorruptCheckpointError(damage.problem)
-    _clear(folder, old, output)
+    if old and not output.switch and (damage := next(source.damage(), None)):
+        raise CorruptCheckpointError(damage.problem)
+    _carry_out(plan, folder, lambda name: _write(folder, name, output.files[name], source, overwrite=name in in_use))
+
+
+def _files_in_use(folder: Folder, old: list[str], switch: Switch) -> set[str]:
+    """Returns those of the `old` files that a reader may come to. The rest are debris of killed exports."""
+    in_use = set(old) & set(switch.entry_points)
+    if switch.index_name in old:
+        # Looking for the names needs no parser, and errs only towards keeping a file for longer.
+        index = folder.read(switch.index_name, MAX_PICKLE)
+        in_use.update(name for name in old if name.encode() in index)
+    return in_use
+
+
+class _Plan(NamedTuple):
+    """The steps of a replacement in place, in their order. Each group of deletions ends before the next begins."""
+
+    delete_first: list[set[str]]
+    prepare: list[str]
+    commit: str  # the file without which nothing loads
+    add: list[str]
+    delete_last: list[set[str]]
+
+
+def _plan(output: Files, old: list[str], in_use: set[str]) -> _Plan:
+    """Orders the steps so that the files of two exports never load together, and `in_use` lasts until the commit."""
+    *prepare, commit = output.files
+    add = []
+    if in_use:  # A file that no index names, such as a config, would be read along with the old export.
+        add = [name for name in prepare if not re.fullmatch(output.pattern, name)]
+        prepare = [name for name in prepare if name not in add]
+    # What a reader starts from is deleted first, so that a half-deleted export can't pass for a whole one.
+    entry_points = set(output.switch.entry_points) if output.switch else {commit}
+    unused = set(old) - in_use
+    replaced = in_use - {commit}
+    return _Plan(
+        delete_first=[unused & entry_points, unused - entry_points],
+        prepare=prepare,
+        commit=commit,
+        add=add,
+        delete_last=[replaced & entry_points, replaced - entry_points],
+    )
+
+
+def _carry_out(plan: _Plan, folder: Folder, put: Callable[[str], None]) -> None:
+    """Follows the plan, and calls `put` to give the folder each new file."""
+    for names in plan.delete_first:
+        folder.delete(names)
     written = []
     try:
-        for name, segments in output.files.items():
-            _write(folder, name, segments, source)
+        for name in plan.prepare:
+            put(name)
             written.append(name)
-    except BaseException:
+        put(plan.commit)
+    except BaseException as error:
         with contextlib.suppress(Exception):  # the first error says more
-            folder.delete(written)
+            # The commit may have arrived although no reply did, and then it needs these files.
+            reached_commit = written == plan.prepare and not isinstance(error, RunConflictError)
+            if not (reached_commit and folder.stat(plan.commit)):
+                folder.delete(written)
         raise
+    for names in plan.delete_last:
+        if names:
+            folder.delete(names)
+            folder.sync()
+    for name in plan.add:
+        put(name)
 
 
 @contextlib.contextmanager
-def _staged(files: Mapping[str, Sequence[Segment]], source: Source, inside: LocalFolder) -> Iterator[LocalFolder]:
+def _staged(
+    files: Mapping[str, Sequence[Segment]], source: Source, inside: LocalFolder, destination: str
+) -> Iterator[LocalFolder]:
     """Writes the files durably into a hidden folder, and yields that. Whatever stays in it is deleted afterwards."""
-    staging = inside.child(f".{secrets.token_hex(6)}{PENDING}")
-    try:
-        staging.create()
+    with staging_folders.created(inside, destination) as staging:
         for name, segments in files.items():
             _write(staging, name, segments, source)
         staging.sync()
         yield staging
-    finally:
-        shutil.rmtree(staging.path, ignore_errors=True)
 
 
-def _write(folder: Folder, name: str, segments: Sequence[Segment], source: Source) -> None:
-    with folder.writer(name, total_size(segments)) as writer:
+def _write(folder: Folder, name: str, segments: Sequence[Segment], source: Source, overwrite: bool = False) -> None:
+    """Writes one file. An object appears in a bucket only once it is whole, so there it needs no staging."""
+    open_writer = folder.overwriter if overwrite else folder.writer
+    with open_writer(name, total_size(segments)) as writer:
         write_segments(segments, source, writer)

@@ -1,8 +1,9 @@
 """Writes safetensors: one file, or a folder as `save_pretrained` makes it."""
 
+import itertools
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -12,13 +13,15 @@ from relight._base.errors import UnsupportedFormatError
 from relight._base.memory import round_up
 from relight._base.tree import Node, children
 from relight._foreign.export.conversion import Conversion
-from relight._foreign.export.publisher import Files, Output
+from relight._foreign.export.publisher import Files, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment
 from relight._foreign.files.safetensors import DTYPES
 from relight._source.stored_tensors import StoredTensor
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_FILE_NAMES = r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
+_WHOLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_FILE_NAMES = r"model((-v\d+)?-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
 
 
 # A config with one of these keys describes a model, to Transformers, timm or Diffusers.
@@ -62,17 +65,40 @@ def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
         conversion.report_left_out()
 
     shards = _shards(weights.tensors, conversion.options.shard_size)
-    is_sharded = len(shards) > 1
+
+    def avoiding(taken: Collection[str]) -> Files:
+        weight_files = _weight_files(weights, dict(zip(_shard_names(len(shards), taken), shards, strict=True)))
+        switch = Switch(_INDEX, [_WHOLE, _INDEX], avoiding)
+        return Files(files | weight_files, _FILE_NAMES, may_share_folder=True, switch=switch)
+
+    return avoiding(())
+
+
+def _shard_names(count: int, taken: Collection[str]) -> list[str]:
+    """Returns the usual names for `count` files, or names with a version in them if a usual one is taken."""
+    if count == 1:
+        return [_WHOLE]
+    versions = itertools.count(2)
+    stem = "model"
+    while True:
+        names = [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+        if not any(name in taken for name in names):
+            return names
+        stem = f"model-v{next(versions)}"
+
+
+def _weight_files(weights: _ExportedWeights, shards: Mapping[str, dict[str, StoredTensor]]) -> dict[str, list[Segment]]:
+    """Lays out the shards under the names that they are given, and then their index if there are several."""
+    files: dict[str, list[Segment]] = {}
     weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if is_sharded else "model.safetensors"
+    for name, shard in shards.items():
         ties = {dropped: kept for dropped, kept in weights.ties.items() if kept in shard}
         files[name] = weights_file(shard, ties)
         weight_map |= dict.fromkeys(shard, name)
-    if is_sharded:
+    if len(shards) > 1:
         size = sum(tensor.nbytes for tensor in weights.tensors.values())
-        files["model.safetensors.index.json"] = [_json({"metadata": {"total_size": size}, "weight_map": weight_map})]
-    return Files(files, _FILE_NAMES, may_share_folder=True)
+        files[_INDEX] = [_json({"metadata": {"total_size": size}, "weight_map": weight_map})]
+    return files
 
 
 def can_hold(name: object, value: object) -> bool:
