@@ -1,13 +1,25 @@
-# Round trips through the real fairseq and timm, and published weights. Each tool has an environment under .envs/,
-# which is made on first use. relight isn't installed there: the tools see only the files.
+# Round trips through the real DeepSpeed, fairseq and timm, and published weights. Each tool has a folder under
+# .envs/, which is made on first use. relight isn't installed there: the tools see only the files.
 
 FAIRSEQ := $(CURDIR)/.envs/fairseq
+DEEPSPEED := $(CURDIR)/.envs/deepspeed
 TIMM := $(CURDIR)/.envs/timm
 
-.PHONY: test-interop
+.PHONY: test-interop bench-deepspeed
 
-test-interop: $(FAIRSEQ)/.ready $(TIMM)/.ready .venv/.test
+test-interop: $(DEEPSPEED)/.ready $(FAIRSEQ)/.ready $(TIMM)/.ready .venv/.test
 	RELIGHT_INTEROP=1 $(PYTHON) -m pytest tests/interop
+
+bench-deepspeed: $(DEEPSPEED)/.ready
+	$(PYTHON) -m benchmarks.zero --libraries $(DEEPSPEED)
+
+# DeepSpeed shares the torch of .venv, and is only on the path of the processes that train with it.
+$(DEEPSPEED)/.ready: | .venv/.test
+	$(PYTHON) -m pip install --quiet --upgrade --target $(DEEPSPEED) \
+		einops hjson msgpack ninja psutil py-cpuinfo pydantic tqdm wheel
+	PYTHONPATH=$(DEEPSPEED) DS_ACCELERATOR=cpu $(PYTHON) -m pip install --quiet --target $(DEEPSPEED) \
+		--no-deps --no-build-isolation deepspeed==0.19.9
+	touch $@
 
 $(FAIRSEQ)/.ready:
 	micromamba create --yes --quiet --prefix $(FAIRSEQ) --channel conda-forge \

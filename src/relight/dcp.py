@@ -4,6 +4,7 @@ import dataclasses
 import io
 import secrets
 import time
+import uuid
 import warnings
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
     Metadata,
+    StorageMeta,
     TensorProperties,
     TensorStorageMetadata,
 )
@@ -24,14 +26,15 @@ from relight._api.checkpoint import StorageOptions, find, source_of
 from relight._api.saver import Saver, SaveRequest
 from relight._api.single_folder import SingleFolder
 from relight._base.boxes import Box
-from relight._base.errors import CheckpointWarning, StorageError
+from relight._base.errors import CheckpointWarning, RunConflictError, StorageError
 from relight._base.text import shorten
 from relight._base.tree import PerRank, walk
 from relight._foreign.component_names import with_int_keys
 from relight._foreign.pickles.plain_tree import plain
 from relight._foreign.tools.dcp import nested
-from relight._integrations import dcp_keys
+from relight._integrations import dcp_buffers, dcp_keys
 from relight._integrations.lost_classes import lost_classes, picklable, warn_of_lost_classes
+from relight._native import commits
 from relight._native.commits import Commit
 from relight._native.committer import Label
 from relight._native.stager import SaveSettings
@@ -85,13 +88,17 @@ class _Orders(NamedTuple):
 class Writer(_Located, StorageWriter):
     """A `storage_writer` for `dcp.save` and `dcp.async_save` that writes a relight checkpoint.
 
-    A checkpoint that is already there is replaced atomically. Top-level `step` and `epoch` become the checkpoint's.
+    Top-level `step` and `epoch` become the checkpoint's.
 
     Args:
         path: A folder or a bucket's URL. It may be left out if DCP is given `checkpoint_id=`.
+        overwrite: Whether to replace, atomically, a checkpoint that is already there. If not, the save fails.
         compress: Whether to compress the files, without loss.
         timeout: How many seconds to wait for another rank, its write included.
         storage_options: Credentials and other settings for a bucket.
+
+    Attributes:
+        save_id: On the coordinator, what tells the last finished save from any other. A `Reader` reports the same.
 
     Example:
         import torch.distributed.checkpoint as dcp
@@ -103,14 +110,20 @@ class Writer(_Located, StorageWriter):
         self,
         path: Location | None = None,
         *,
+        overwrite: bool = True,
         compress: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
         storage_options: StorageOptions = None,
     ) -> None:
         super().__init__(path, storage_options)
+        self._overwrite = overwrite
         self._compress = compress
+        self.save_id: str | None = None
         self._timeout = checked_timeout(timeout)
         self._items: list[WriteItem] | None = None
+
+    def storage_meta(self) -> StorageMeta:
+        return StorageMeta(checkpoint_id=self._path)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         self._location()
@@ -123,6 +136,9 @@ class Writer(_Located, StorageWriter):
         return dataclasses.replace(plan, storage_data=dist.get_rank() if dist.is_initialized() else 0)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        folder = locate(self._location(), self._storage_options)
+        if not self._overwrite and commits.is_checkpoint(folder):
+            raise RunConflictError(f"A checkpoint already exists at {folder}. Pass overwrite=True to replace it.")
         paths = [plan.planner_data.values() for plan in plans if isinstance(plan.planner_data, dict)]
         orders = _Orders([plan.storage_data for plan in plans], secrets.token_hex(8), dcp_keys.uneven_dicts(paths))
         return [dataclasses.replace(plan, storage_data=orders) for plan in plans]
@@ -142,7 +158,9 @@ class Writer(_Located, StorageWriter):
         return _finished([])
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
-        """Nothing is left to do: `write_data` returns when the ranks have committed."""
+        """Only labels what `dcp.save` returns, because `write_data` ends when the ranks have committed."""
+        self.save_id = commits.read_commit(locate(self._location(), self._storage_options)).root.attempt
+        metadata.storage_meta = StorageMeta(checkpoint_id=self._path, save_id=self.save_id)
 
 
 def _count_in(state: dict[str, Any], key: str) -> int | None:
@@ -161,7 +179,7 @@ def _planned_state(items: list[WriteItem] | None, planner: Any) -> dict[str, Any
         key = item.index.fqn
         data = item.tensor_data
         if data is None:
-            flat[key] = planner.lookup_object(item.index)
+            flat[key] = dcp_buffers.as_data(planner.lookup_object(item.index))
             continue
         tensor = planner.resolve_data(item).detach()
         if data.chunk.sizes == data.size and not as_sharded(planner.state_dict.get(key), key):
@@ -180,6 +198,9 @@ class Reader(_Located, StorageReader):
         path: Any path that `relight.restore` takes. It may be left out if DCP is given `checkpoint_id=`.
         storage_options: Credentials and other settings for a bucket.
 
+    Attributes:
+        load_id: What tells this reader's load from any other.
+
     Example:
         import torch.distributed.checkpoint as dcp
 
@@ -190,10 +211,15 @@ class Reader(_Located, StorageReader):
     def __init__(self, path: Location | None = None, *, storage_options: StorageOptions = None) -> None:
         super().__init__(path, storage_options)
 
+    def reset(self, checkpoint_id: Location | None = None) -> None:
+        super().reset(checkpoint_id)
+        self.load_id = str(uuid.uuid4())
+
     def read_metadata(self) -> Metadata:
         found = find(self._location(), self._storage_options)
-        self._attempt = found.root.attempt if isinstance(found, Commit) else None
+        save_id = found.root.attempt if isinstance(found, Commit) else None
         source = source_of(found)
+        self._identity = (save_id, source.step)  # Another tool's checkpoints in a run differ at least in their steps.
         self._source = source
         rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         contents = source.contents(rank if source.world_size == size else None)
@@ -205,13 +231,14 @@ class Reader(_Located, StorageReader):
             aliases = {}
         self._stored = {key: value for key, (_, value) in (aliases | own).items()}
         entries = dcp_keys.Entries(_describe_all(own), _describe_all(aliases))
-        return Metadata(entries, {key: path for key, (path, _) in own.items()})
+        storage_meta = StorageMeta(checkpoint_id=self._path, save_id=save_id, load_id=self.load_id)
+        return Metadata(entries, {key: path for key, (path, _) in own.items()}, storage_meta=storage_meta)
 
     def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """`read_metadata` has opened the checkpoint."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
-        return dataclasses.replace(plan, storage_data=self._attempt)
+        return dataclasses.replace(plan, storage_data=self._identity)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         if len({plan.storage_data for plan in plans}) > 1:
@@ -236,6 +263,7 @@ class Reader(_Located, StorageReader):
         if cast := [item.storage_index.fqn for item, request in pairs if request.stored.dtype != request.target.dtype]:
             _warn(source, "these are cast to the live tensors' dtypes", cast)
         others = {key: value for key, value in stored.items() if not isinstance(_first(value), StoredTensor)}
+        others = dcp_buffers.with_buffers(others)
         warn_of_lost_classes(lost_classes(others), source.path)
         others = values.materialize(source, picklable(others))
         devices.mark_changed([request.target for request in requests])

@@ -71,6 +71,7 @@ def test_folder_of_checkpoints_lists_them(tmp_path):
 
 @pytest.mark.parametrize("writer", WRITERS)
 def test_file_cut_anywhere_is_corrupt(path, writer):
+    path = path.with_suffix(f".{writer}")  # Only its name tells the first byte of a safetensors file from text.
     WRITERS[writer]({"w": torch.arange(9.0), "b": torch.ones(2)}, path)
     whole = path.read_bytes()
     for size in range(len(whole)):

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from relight._api import labels
-from relight._api.checkpoint import StorageOptions, open_source
+from relight._api.checkpoint import Checkpoint, StorageOptions, open_source
 from relight._api.restore import per_rank_paths
 from relight._api.saver import Saver, SaveRequest
 from relight._api.single_folder import SingleFolder
@@ -144,6 +144,12 @@ def convert(
         raise ValueError(f"{folder} is the source, or a part of it. Name another destination")
     as_folder = bool(entry and entry.is_folder) or os.fspath(destination).endswith("/")
     conversion = Conversion(opened, to, dataclasses.replace(options, as_folder=as_folder, existing=folder.entries()))
+    is_newest_of_run = not isinstance(source, Checkpoint) and _is_inside(opened.path, locate(source, storage_options))
+    if is_newest_of_run and options.step not in (None, opened.step):
+        conversion.notes.append(
+            f"These are the run's newest weights, {opened.path}, and are now labelled step {options.step}. To convert "
+            f"what was saved at step {options.step}, give that checkpoint's own path, which `relight ls --json` shows."
+        )
     with collector_paused():
         if to == "relight":
             size = _write_ours(conversion, folder, overwrite, compress)
@@ -155,6 +161,10 @@ def convert(
             "\n  ".join([f"Converting {opened.path} to {to}:", *conversion.notes]), CheckpointWarning, stacklevel=2
         )
     return Converted(folder.location, to, size, tuple(conversion.notes))
+
+
+def _is_inside(path: str, folder: Folder) -> bool:
+    return path.startswith(folder.location.rstrip("/") + "/")
 
 
 def _write_ours(conversion: Conversion, folder: Folder, overwrite: bool, compress: bool) -> int:

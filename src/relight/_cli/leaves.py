@@ -56,12 +56,12 @@ def leaves_of(value: Any, keys: Keys, per_rank: bool = False) -> Iterator[Leaf]:
     """
     if isinstance(value, np.ndarray):
         value = values.lower(value, "")
-    if isinstance(value, Node) and value.kind in ("npscalar", "npdtype"):
-        value = values.build(value, None, str(keys[0]))
-    is_sequence = isinstance(value, list | tuple | collections.deque)
-    if is_sequence and all(isinstance(item, _SCALARS) for item in value):
-        yield Leaf(keys, list(value), per_rank)
-        return
+    value = _built_if_numpy(value, keys)
+    if isinstance(value, list | tuple | collections.deque):
+        items = [_built_if_numpy(item, keys) for item in value]
+        if all(isinstance(item, _SCALARS) for item in items):
+            yield Leaf(keys, items, per_rank)
+            return
     below = list(_children(value)) if len(keys) <= MAX_DEPTH else []
     if not below:
         # Formats differ in which class of dict they keep, so an empty one of any class is shown as {}.
@@ -70,6 +70,13 @@ def leaves_of(value: Any, keys: Keys, per_rank: bool = False) -> Iterator[Leaf]:
     for key, child in below:
         child_keys = keys if key is None else (*keys, key)
         yield from leaves_of(child, child_keys, per_rank)
+
+
+def _built_if_numpy(value: Any, keys: Keys) -> Any:
+    """Our format takes NumPy's scalars and dtypes apart, and a pickle's come whole."""
+    if isinstance(value, Node) and value.kind in ("npscalar", "npdtype"):
+        return values.build(value, None, str(keys[0]))
+    return value
 
 
 def _children(value: Any) -> Iterator[tuple[Any, Any]]:

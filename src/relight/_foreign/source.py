@@ -37,6 +37,8 @@ class Arrangement:
         parts: The components, under relight's names for them.
         origins: Where each component was in the file, so that converting back can put it there again. It is filled
             only where the keys are the user's own, since a tool's keys are known anyway.
+        notes: What the reader had to leave out, as sentences for the user.
+        unfinished: A clause that says what the checkpoint lacks, if its save or its copy was cut short.
     """
 
     format: str
@@ -47,6 +49,8 @@ class Arrangement:
     config: Any = None
     history: Any = None
     origins: Mapping[str, KeyPath] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    unfinished: str | None = None
 
 
 class ForeignSource(Source):
@@ -60,6 +64,9 @@ class ForeignSource(Source):
         arrangement: The components and facts that were found in it.
         contents: What `relight.load` gives, which is everything under the tool's own keys.
         files: The files that it was read from.
+
+    Attributes:
+        unfinished: Why the checkpoint isn't whole, or None. What it does hold can still be read.
     """
 
     def __init__(self, path: str, arrangement: Arrangement, contents: Any, files: Sequence[FileMetadata]) -> None:
@@ -69,6 +76,11 @@ class ForeignSource(Source):
         self.components = tuple(arrangement.parts)
         self.checksums = all(file.checksums for file in files)
         self.classes = sorted({name for file in files for name in file.classes})
+        self.notes = list(arrangement.notes)
+        self.unfinished = None
+        if arrangement.unfinished:
+            self.unfinished = f"{path} was cut short: {arrangement.unfinished}."
+            self.notes.append(self.unfinished)
         self._stored_components = arrangement.parts
         self._origins = arrangement.origins
         self._contents = contents
@@ -105,6 +117,8 @@ class ForeignSource(Source):
         return Origin(self.format, keys, spellings, is_sequence)
 
     def damage(self) -> Iterator[Damage]:
+        if self.unfinished:
+            yield Damage(self.path, self.unfinished)
         for file in self._files:
             try:
                 yield from file.damage()

@@ -77,7 +77,7 @@ def _unrecognised_error(path: str, head: bytes, tail: bytes) -> CheckpointError:
     """Tells a damaged checkpoint from a file that never was one, by the file's first and last bytes."""
     if not head:
         return damaged(path, "it is empty, as after an interrupted save or download")
-    if _is_cut_short(head):
+    if _is_cut_short(path, head):
         return damaged(path, f"it is cut short, after {len(head)} bytes")
     if _has_overwritten_start(head, tail):
         return damaged(path, "its first bytes have been overwritten")
@@ -87,11 +87,13 @@ def _unrecognised_error(path: str, head: bytes, tail: bytes) -> CheckpointError:
     )
 
 
-def _is_cut_short(head: bytes) -> bool:
+def _is_cut_short(path: str, head: bytes) -> bool:
     """Says whether the file starts like a checkpoint, but ends too soon to be recognised as one."""
     starts_like_zip = MAGIC.startswith(head)
     starts_like_pickle = head.startswith(b"\x80")
-    starts_like_safetensors = not head[3:8].strip(b"\0")  # The high bytes of its header's length are zeros.
+    # The high bytes of its header's length are zeros. A file that ends before them may as well be a short text.
+    is_text = re.fullmatch(rb"[\t\n\r -~]*", head) is not None and not path.endswith(".safetensors")
+    starts_like_safetensors = not is_text and not head[3:8].strip(b"\0")
     is_tiny = len(head) < 24
     return starts_like_zip or (is_tiny and (starts_like_pickle or starts_like_safetensors))
 

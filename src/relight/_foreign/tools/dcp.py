@@ -13,13 +13,14 @@ import torch
 from relight._base.boxes import Box, Shape
 from relight._base.errors import UnsupportedFormatError
 from relight._base.tree import MAX_DEPTH
+from relight._foreign.component_names import dig
 from relight._foreign.files.checked_file import CheckedFile
 from relight._foreign.files.file_kinds import HEAD_SIZE, listed_file, read_file, wrong_kind_error
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.limits import MAX_DIMENSIONS, MAX_PICKLE, checked_shape, damaged, max_expansion, parsing
 from relight._foreign.pickles.stand_ins import Instance
 from relight._foreign.pickles.unpickler import Unpickler
-from relight._foreign.source import ForeignSource
+from relight._foreign.source import Arrangement, ForeignSource
 from relight._foreign.tools import handwritten, lightning
 from relight._foreign.tools.dcp_records import ChunkedTensor, DcpFile, DcpRecord
 from relight._source.source import Damage, Source
@@ -28,6 +29,7 @@ from relight._torch.dtypes import QUANTIZED
 
 METADATA = ".metadata"
 _LIGHTNING_FILE = "meta.pt"  # where Lightning and Fabric put what is neither a model nor an optimizer
+_MEGATRON_FILE = "common.pt"  # where Megatron puts what isn't sharded
 _MAX_LIST_GAPS = 1 << 20  # Lists have gaps where DCP dropped an empty dict, but a file may not ask for endless ones.
 
 # Records by their key and, for a chunk, its corner in the tensor. A value that isn't a tensor has None for a corner.
@@ -49,7 +51,28 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
             files.append(rest)
             stored = {**stored, **rest.value}
         arrangement = lightning.arrange_sharded(stored) or handwritten.arrange(stored, "dcp")
+        if arrangement.step is None:
+            arrangement.step = dig(stored, "train_state", "step")  # as torchtitan has it
+        if _MEGATRON_FILE in entries:
+            common = read_file(folder, _MEGATRON_FILE)
+            files.append(common)
+            stored = stored | _add_common_state(arrangement, stored, common.value)
     return ForeignSource(folder.location, arrangement, stored, files)
+
+
+def _add_common_state(
+    arrangement: Arrangement, sharded: Mapping[Any, Any], common: Mapping[Any, Any]
+) -> dict[str, Any]:
+    """Adds Megatron's unsharded values to `arrangement`, and returns them under the names that they got."""
+    added = {}
+    for key, value in common.items():
+        is_taken = key in arrangement.parts or key in sharded
+        added[f"{key}_common" if is_taken else str(key)] = value
+    arrangement.parts |= added
+    arrangement.origins = {**arrangement.origins, **{name: (name,) for name in added}}
+    arrangement.step = common.get("iteration", arrangement.step)
+    arrangement.config = common.get("args", arrangement.config)
+    return added
 
 
 def read_folder(folder: Folder) -> FileMetadata:

@@ -1,11 +1,13 @@
 """Guesses the components of a checkpoint whose keys are the user's own, as `torch.save` and DCP allow."""
 
+import argparse
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from relight._foreign.component_names import is_optimizer_state, is_state_dict, is_weight, keys_by_name, numbered
 from relight._foreign.pickles.objects import state_of
+from relight._foreign.pickles.stand_ins import Instance
 from relight._foreign.source import Arrangement, KeyPath
 from relight._state.adapters.flat_optimizer import is_flat
 
@@ -13,6 +15,11 @@ _MAX_CANDIDATES = 16  # Among more candidates than this, nothing is guessed.
 _FILLER_WORDS = {"state", "states", "dict", "statedict", "sd"}
 _CONFIG_KEYS = ("config", "cfg", "args", "hparams", "hyper_parameters")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+|[^\x00-\x7f]+")  # of snake_case or camelCase, or a run that isn't ASCII
+# The keys by which a file that holds nothing but one of these states is known. Any one of the sets will do.
+_LONE_STATES = {
+    "scheduler": ({"last_epoch", "base_lrs"}, {"last_epoch", "_last_lr"}, {"_schedulers"}, {"last_epoch", "patience"}),
+    "scaler": ({"scale", "growth_factor", "backoff_factor", "growth_interval"},),
+}
 
 
 class _Role(NamedTuple):
@@ -60,8 +67,35 @@ def arrange(value: Any, format: str) -> Arrangement:
     if is_state_dict(state):
         return Arrangement(format, {"model": value}, origins={"model": ()})
     if isinstance(state, dict):
+        for name, signatures in _LONE_STATES.items():
+            if any(keys <= state.keys() for keys in signatures) and not _has_model(state):
+                return Arrangement(format, {name: value}, origins={name: ()})
         return _arrange_dict(state, format)
+    if held := _held_by_object(value):
+        return Arrangement(format, held | {"extra": value})
     return _arrange_list(value, format) or Arrangement(format, {"extra": value}, origins={"extra": ()})
+
+
+def _held_by_object(value: Any) -> dict[str, Any]:
+    """Finds the components among the attributes of a trainer that was pickled whole. It needs a model among them."""
+    if isinstance(value, argparse.Namespace):
+        attributes = vars(value)
+    elif isinstance(value, Instance) and state_of(value) is value:  # It isn't itself a module or an optimizer.
+        attributes = value.attributes
+    else:
+        return {}
+    held = {
+        name: attributes[key]
+        for key, name in _guess_names(attributes).items()
+        if _ROLES[name].fits(state_of(attributes[key]))
+    }
+    if "model" not in held:
+        taken = set(map(id, held.values()))
+        models = [item for item in attributes.values() if id(item) not in taken and is_state_dict(state_of(item))]
+        if len(models) != 1:
+            return {}
+        held["model"] = models[0]
+    return {"model": held["model"]} | held
 
 
 def _arrange_dict(stored: dict[Any, Any], format: str) -> Arrangement:
@@ -69,6 +103,10 @@ def _arrange_dict(stored: dict[Any, Any], format: str) -> Arrangement:
     keys = keys_by_name(top.values, _guess_names(top.values))
     components = {name: top.values[key] for name, key in keys.items()}
     facts = components | stored
+    if "model" not in components and len(stored) <= _MAX_CANDIDATES:
+        trainers = [held for held in map(_held_by_object, stored.values()) if held]
+        if len(trainers) == 1:
+            components = trainers[0] | components
     return Arrangement(
         format,
         components,

@@ -1,17 +1,18 @@
-"""Opens published weights: a safetensors file, or a Hugging Face folder with any shards and Trainer state in it."""
+"""Opens published weights: a safetensors file, or the file or the shards in a Hugging Face folder."""
 
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from relight._base.errors import UnsupportedFormatError
+from relight._base.text import shorten
 from relight._foreign.component_names import dig
 from relight._foreign.files.file_kinds import listed_file, read_file, read_json
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.files.safetensors import Weights
 from relight._foreign.limits import damaged, parsing
-from relight._foreign.source import Arrangement, ForeignSource
-from relight._source.source import Damage, Source
+from relight._foreign.source import Arrangement
+from relight._source.source import Damage
 from relight._storage import Entry, Folder
 
 _INDEX_ENDING = ".index.json"
@@ -20,8 +21,12 @@ _STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "adapter_model")
 _WEIGHT_FILES = [
     stem + ending + index for ending in (".safetensors", ".bin") for stem in _STEMS for index in ("", _INDEX_ENDING)
 ]
+# A variant, such as "fp16", goes before the last ending. diffusers has a name of its own for a LoRA's file.
+_OTHER_WEIGHT_FILES = [
+    re.compile(rf"({'|'.join(_STEMS)})\.(\w+\.{ending}|{ending}\.index\.\w+\.json)|pytorch_lora_weights\.{ending}")
+    for ending in ("safetensors", "bin")
+]
 _CONFIG_FILES = ("config.json", "adapter_config.json")
-_TRAINER_FILES = {"optimizer": "optimizer.pt", "scheduler": "scheduler.pt", "scaler": "scaler.pt"}
 _LIBRARY_METADATA = ("format", "DCP_VERSION", "DCP_SHARDING_INFO")  # keys of a header that aren't the user's
 
 
@@ -54,14 +59,20 @@ def as_loaded(value: Any) -> Any:
     return dict(value) if isinstance(value, Weights) else value
 
 
-def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
-    """Opens the folder, or returns None if it has no file or single index of weights."""
+def weights_name(folder: Folder, entries: Mapping[str, Entry]) -> str | None:
+    """Returns the name of the file that holds or lists the folder's weights, or None unless one clearly does."""
     for name in _WEIGHT_FILES:
         if name in entries:
-            return open_weights(folder, entries, name)
+            return name
     indexes = [name for name in entries if name.endswith(_INDEX_ENDING)]
     if len(indexes) == 1:
-        return open_weights(folder, entries, indexes[0])
+        return indexes[0]
+    for pattern in _OTHER_WEIGHT_FILES:
+        variants = sorted(filter(pattern.fullmatch, entries))
+        if len(variants) > 1:
+            raise UnsupportedFormatError(f"{folder} has {shorten(variants)}. Give the path of the one that you want.")
+        if variants:
+            return variants[0]
     if any(re.match(r"shard-\d{5}-model-", name) for name in entries):
         raise UnsupportedFormatError(
             f"{folder} has each rank's pieces, as DCP's HuggingFaceStorageWriter leaves them with save_distributed="
@@ -73,43 +84,22 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
     return None
 
 
-def open_weights(folder: Folder, entries: Mapping[str, Entry], name: str) -> Source:
-    """Opens the weights that the file `name` holds or lists, with the config and the Trainer's files beside them."""
-    weights = _read_shards(folder, entries, name) if name.endswith(".json") else read_file(folder, name)
-    trainer_files = {
-        component: read_file(folder, file) for component, file in _TRAINER_FILES.items() if file in entries
-    }
-    states = {component: file.value for component, file in trainer_files.items()}
-    config = _read_first_json(folder, entries, *_CONFIG_FILES)
-    trainer_state = _read_first_json(folder, entries, "trainer_state.json")
-    if trainer_state is not None:
-        states["trainer_state"] = trainer_state
-    arrangement = Arrangement(
-        "safetensors" if isinstance(weights.value, Weights) else "torch",
-        {"model": with_ties(weights.value), **states},
-        step=dig(trainer_state, "global_step"),
-        epoch=_finished_epochs(trainer_state),
-        config=config,
-    )
-    contents = as_loaded(weights.value)
-    if states:
-        contents = {"model": contents, **states}
-    return ForeignSource(folder.location, arrangement, contents, [weights, *trainer_files.values()])
+def read_weights(folder: Folder, entries: Mapping[str, Entry], name: str) -> FileMetadata:
+    """Reads the metadata of the weights that the file `name` holds or lists."""
+    if name.endswith(".json"):
+        return _read_shards(folder, entries, name)
+    return read_file(folder, name)
 
 
-def _read_first_json(folder: Folder, entries: Mapping[str, Entry], *names: str) -> Any:
-    """Reads the first of these files that the folder has, or returns None if it has none of them."""
-    for name in names:
+def format_of(weights: FileMetadata) -> str:
+    return "safetensors" if isinstance(weights.value, Weights) else "torch"
+
+
+def read_config(folder: Folder, entries: Mapping[str, Entry]) -> Any:
+    """Reads the config of the model or the adapter in a folder, or returns None if it has none."""
+    for name in _CONFIG_FILES:
         if name in entries:
             return read_json(folder, name)
-    return None
-
-
-def _finished_epochs(trainer_state: Any) -> float | None:
-    """The Trainer's epoch is a fraction, so this rounds it down."""
-    epoch = dig(trainer_state, "epoch")
-    if isinstance(epoch, int | float):
-        return epoch // 1  # Unlike `int`, this doesn't raise for NaN or infinity.
     return None
 
 
