@@ -7,6 +7,8 @@ from support.warned import background_warnings_raised
 
 # Everything that a test starts stays on this machine.
 os.environ.update(GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
+os.environ.update(NO_GCE_CHECK="true", GOOGLE_APPLICATION_CREDENTIALS=os.devnull)
+os.environ.update(AZURE_TOKEN_CREDENTIALS="EnvironmentCredential")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 hypothesis.settings.register_profile(

@@ -2,10 +2,12 @@ import errno
 import fcntl
 import os
 import secrets
+import socket
 
 import pytest
 from support import azurite
 from support.proxy import Proxy
+from support.quirky_store import QuirkyStore
 
 from relight._storage import locate
 
@@ -72,3 +74,35 @@ def proxy(minio, bucket, monkeypatch):
     with Proxy(minio.port) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         yield proxy
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A user with no credentials and no cloud's command line, whose libraries can reach only this machine."""
+    for name in list(os.environ):
+        if name.upper().startswith(("AWS_", "GOOGLE_", "AZURE_", "CLOUDSDK_", "BOTO_")) or "PROXY" in name.upper():
+            monkeypatch.delenv(name)
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setenv("BOTO_CONFIG", os.devnull)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("NO_GCE_CHECK", "true")
+    monkeypatch.setenv("AZURE_TOKEN_CREDENTIALS", "AzureCliCredential")
+    elsewhere, look_up = [], socket.getaddrinfo
+
+    def look_up_only_loopback(host, *args, **kwargs):
+        if host != "127.0.0.1":
+            elsewhere.append(host)
+            raise OSError(f"a test may not reach {host}")
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up_only_loopback)
+    yield tmp_path
+    assert elsewhere == []
+
+
+@pytest.fixture
+def store(home):
+    with QuirkyStore() as store:
+        yield store

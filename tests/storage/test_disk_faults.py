@@ -1,11 +1,15 @@
 import errno
 import os
 import random
+import re
+import subprocess
+from pathlib import Path
 
 import pytest
+from support.blocks import MIB, noise, read_blocks, write_blocks
 
 from relight import CheckpointNotFoundError, StorageError
-from relight._storage import locate, system_calls
+from relight._storage import local_files, locate, system_calls
 
 
 @pytest.fixture
@@ -90,3 +94,53 @@ def test_a_file_that_another_host_removed_is_missing_not_damaged(folder, fail, r
         fail("preadv", errno.ESTALE, times=1)
         with pytest.raises(CheckpointNotFoundError):
             reader.read(0, 7)
+
+
+def test_nothing_is_written_twice_where_space_cannot_be_reserved(tmp_path):
+    def count_writes():
+        return int(re.search(r"syscw: (\d+)", Path("/proc/thread-self/io").read_text())[1])
+
+    if subprocess.run(["mount", "-t", "ramfs", "none", tmp_path], capture_output=True).returncode:
+        pytest.skip("needs the right to mount ramfs, which has no fallocate(2)")
+    try:
+        before = count_writes()
+        locate(tmp_path).write("data", bytes(MIB))
+        assert count_writes() - before == 1
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+@pytest.fixture
+def sequential(monkeypatch):
+    """The disk refuses any write that isn't at the end of its file."""
+    pwrite = os.pwrite
+
+    def append_only(fd, data, offset):
+        if offset != os.fstat(fd).st_size:
+            raise OSError(errno.ESPIPE, os.strerror(errno.ESPIPE))
+        return pwrite(fd, data, offset)
+
+    monkeypatch.setattr(os, "pwrite", append_only)
+    monkeypatch.setattr(local_files, "can_preallocate", lambda fd: False)
+
+
+def test_a_mounted_bucket_gets_its_parts_in_order(folder, sequential, monkeypatch):
+    monkeypatch.setattr(local_files, "is_on_fuse", lambda fd: True)
+    data = noise(9 * MIB)
+    write_blocks(folder, "data", data)
+    assert read_blocks(folder, "data") == data
+
+    monkeypatch.setattr(local_files, "_TURN_SECONDS", 0.01)
+    with folder.writer("late", 6) as writer:
+        writer.write(4, memoryview(b"ef"))
+        writer.write(2, memoryview(b"cd"))
+        with pytest.raises(ValueError, match="gap"):
+            writer.finish()
+        writer.write(0, memoryview(b"ab"))
+        writer.finish()
+    assert folder.read("late", 10) == b"abcdef"
+
+
+def test_any_other_disk_that_cannot_seek_points_to_the_url(folder, sequential):
+    with folder.writer("data", 4) as writer, pytest.raises(StorageError, match="s3://"):
+        writer.write(2, memoryview(b"cd"))

@@ -111,27 +111,13 @@ def test_wrong_options_are_refused_at_once(bucket, options):
     assert caught.value.__context__ is None
 
 
-def test_aws_profiles_are_read_and_never_passed_over(tmp_path):
-    (tmp_path / "keys").write_text("[work]\naws_access_key_id = id\naws_secret_access_key = s%\n")
-    (tmp_path / "config").write_text("[profile work]\nregion = eu-west-1\n[profile sso]\nsso_session = x\n")
-    files = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "keys"), "AWS_CONFIG_FILE": str(tmp_path / "config")}
-    url, expected = urls.parse("s3://b"), {"access_key_id": "id", "secret_access_key": "s%", "region": "eu-west-1"}
-    assert resolve(url, {}, files | {"AWS_PROFILE": "work"}).config == expected
-    assert resolve(url, {"profile": "work"}, files | {"AWS_ACCESS_KEY_ID": "other"}).config == expected
-    assert resolve(url, {}, files | {"AWS_PROFILE": "work", "AWS_ACCESS_KEY_ID": "other"}).config == {}
-    with pytest.raises(StorageError, match="credential_provider"):
-        resolve(url, {"profile": "sso"}, files)
-    with pytest.raises(StorageError, match="no credentials"):
-        resolve(url, {}, files | {"AWS_EC2_METADATA_DISABLED": "true"})
-
-
 def test_azure_takes_a_signature_or_a_connection_string(container, azure_endpoint, monkeypatch):
     monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_KEY")
     signed = locate(f"{container}/a?{azurite.signature()}")
     assert_usable(signed)
     assert signed.location == f"{container}/a"
     text = f"AccountName={azurite.ACCOUNT};AccountKey={azurite.KEY};BlobEndpoint={azure_endpoint};"
-    assert resolve(urls.parse(container), {"connection_string": text}, {}).config["account_key"] == azurite.KEY
+    assert resolve(urls.parse(container), {"connection_string": text}).config["account_key"] == azurite.KEY
     assert_usable(locate(f"{container}/b", {"connection_string": text}))
 
 

@@ -4,13 +4,16 @@ import contextlib
 import errno
 import os
 import stat
+import threading
+from collections.abc import Callable
 
 from relight._base.errors import CheckpointNotFoundError
 from relight._base.memory import ALIGNMENT, address_of
 from relight._storage.interface import FileReader, FileWriter
-from relight._storage.system_calls import UNSUPPORTED, fsync, retried, translated
+from relight._storage.system_calls import UNSUPPORTED, can_preallocate, fsync, is_on_fuse, retried, translated
 
 _SMALL = 1 << 18  # Below this many bytes, direct I/O and preallocation cost more than they save.
+_TURN_SECONDS = 5.0  # How long a part waits for those before it, before it is set aside in memory.
 
 
 class _OpenFile:
@@ -109,6 +112,42 @@ class LocalReader(_OpenFile, FileReader):
             return fresh._transfer(offset, buffer, writing=False)
 
 
+class _InOrder:
+    """Passes the parts of a file on from first to last, whichever threads they come from."""
+
+    def __init__(self) -> None:
+        self._turn = threading.Condition()
+        self._next = 0  # The offset of the part whose turn it is.
+        self._set_aside: dict[int, bytes] = {}
+        self._error: BaseException | None = None
+
+    def write(self, offset: int, data: memoryview, write: Callable[[int, memoryview], None]) -> None:
+        with self._turn:
+            self._turn.wait_for(lambda: offset <= self._next or self._error, _TURN_SECONDS)
+            if self._error:
+                raise self._error
+            if offset > self._next:
+                # The thread with the missing part may have failed, and its caller is then waiting for this one.
+                self._set_aside[offset] = bytes(data)
+                return
+            try:
+                write(offset, data)
+                self._next = max(self._next, offset + len(data))
+                while self._next in self._set_aside:
+                    part = self._set_aside.pop(self._next)
+                    write(self._next, memoryview(part))
+                    self._next += len(part)
+            except BaseException as error:
+                self._error = error
+                raise
+            finally:
+                self._turn.notify_all()
+
+    @property
+    def has_gap(self) -> bool:
+        return bool(self._set_aside)
+
+
 class LocalWriter(_OpenFile, FileWriter):
     """Writes a file that didn't exist, and deletes it again if it is closed before `finish`."""
 
@@ -117,9 +156,17 @@ class LocalWriter(_OpenFile, FileWriter):
         self._size = size
         self._part_ends = [0]  # Threads can append to a list without a lock, which a running maximum would need.
         self._finished = False
-        self._open_direct(os.O_WRONLY, size)
-        if size >= _SMALL and hasattr(os, "posix_fallocate"):
+        self._is_on_fuse = is_on_fuse(self._plain_fd)
+        self._in_order: _InOrder | None = None
+        self._is_preallocated = size >= _SMALL and can_preallocate(self._plain_fd)
+        if self._is_preallocated:
             self._preallocate()
+        if self._is_on_fuse and not self._is_preallocated:
+            # Mounted buckets often take only one stream from start to end, and some drop the file at the first write
+            # out of turn. Others lose little by this, since FUSE lets only one write at a time extend a file.
+            self._in_order = _InOrder()
+        else:
+            self._open_direct(os.O_WRONLY, size)
 
     def _preallocate(self) -> None:
         try:
@@ -130,6 +177,12 @@ class LocalWriter(_OpenFile, FileWriter):
                 raise
 
     def write(self, offset: int, data: memoryview) -> None:
+        if self._in_order:
+            self._in_order.write(offset, data, self._write)
+        else:
+            self._write(offset, data)
+
+    def _write(self, offset: int, data: memoryview) -> None:
         done = 0
         with translated("write", self._path):
             while done < len(data):
@@ -140,11 +193,18 @@ class LocalWriter(_OpenFile, FileWriter):
         self._part_ends.append(offset + done)
 
     def finish(self) -> None:
+        if self._in_order and self._in_order.has_gap:
+            raise ValueError(f"the parts written to {self._path} leave a gap")
         written = max(self._part_ends)
         with translated("write", self._path):
-            if written < self._size:  # Preallocation has made the file longer than its content.
+            if (
+                self._is_preallocated and written < self._size
+            ):  # Preallocation has made the file longer than its content.
                 retried(os.ftruncate, self._plain_fd, written)
             fsync(self._plain_fd)
+            if self._is_on_fuse:
+                # A mounted bucket may ignore fsync, and upload the file when a descriptor is closed.
+                os.close(os.dup(self._plain_fd))
         self._finished = True
 
     def close(self) -> None:

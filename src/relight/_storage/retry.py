@@ -1,12 +1,35 @@
 """Trying again, with back-off."""
 
+import contextlib
 import random
 import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from relight._base.errors import StorageError
+
+T = TypeVar("T")
 
 # The global generator is part of a run's state, so a retry must not draw from it.
 _JITTER = random.SystemRandom()
 _FIRST_PAUSE = 0.02  # Seconds. Each pause is about twice as long as the last.
 _MOST_DOUBLINGS = 10
+_MOST_RESTARTS = 2
+
+
+class RenewedCredentialsError(StorageError):
+    """An upload was refused, perhaps because its credentials expired on the way. New ones will be used from now on.
+
+    The store has dropped the parts that it had, so only the caller, who has the bytes, can try again.
+    """
+
+
+def again_if_renewed(write: Callable[[], T]) -> T:
+    """Calls `write`, and calls it again if credentials expired under it. It has to start its files afresh."""
+    for _ in range(_MOST_RESTARTS):
+        with contextlib.suppress(RenewedCredentialsError):
+            return write()
+    return write()
 
 
 class Backoff:

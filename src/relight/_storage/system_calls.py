@@ -1,9 +1,12 @@
 """How local storage makes a system call: which failures it retries, and what it says about the others."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
+import functools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
@@ -22,7 +25,15 @@ _TRANSIENT = {
 }  # fmt: skip
 _NO_SUCH_FILE = {errno.ENOENT, errno.ENOTDIR, errno.EISDIR}
 _PATIENCE = 2.0  # Seconds for which a transient failure is retried.
+_FUSE = 0x65735546  # The type that `statfs` gives for any file system in user space.
+_USE_THE_URL = (
+    "This file system can't do that. If it is a mounted bucket, give relight the bucket's URL instead, such as "
+    "s3://bucket/run."
+)
 _ADVICE = {
+    errno.ESPIPE: _USE_THE_URL,
+    errno.EPERM: "Check the permissions. If this is a mounted bucket, give relight its URL, such as s3://bucket/run.",
+    **dict.fromkeys(UNSUPPORTED, _USE_THE_URL),
     errno.ENOSPC: "Free some space or keep fewer checkpoints; those already saved are unharmed.",
     errno.EDQUOT: "Free some space or raise the quota; checkpoints already saved are unharmed.",
     errno.EACCES: "Check the permissions, or use another folder.",
@@ -60,6 +71,32 @@ def retried(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
             backoff = backoff or Backoff()
             if not backoff.pause(_PATIENCE):
                 raise
+
+
+def can_preallocate(fd: int) -> bool:
+    """Whether the file system can reserve space by itself. Finding out reserves the first byte of the file.
+
+    Where it can't, glibc's `posix_fallocate` doesn't fail, but writes to every page, which is far slower than the save.
+    """
+    if sys.platform != "linux" or not hasattr(os, "posix_fallocate"):
+        return False
+    libc = _libc()
+    fallocate = getattr(libc, "fallocate64", None) or libc.fallocate
+    failed = fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(1))
+    return not failed or ctypes.get_errno() not in UNSUPPORTED
+
+
+def is_on_fuse(fd: int) -> bool:
+    """Whether a program serves the file, as it does on a mounted bucket."""
+    if sys.platform != "linux":
+        return False
+    status = (ctypes.c_long * 32)()  # This has room for a `struct statfs`, whose first field is the type.
+    return bool(_libc().fstatfs(fd, status) == 0 and status[0] == _FUSE)
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
 
 
 def fsync(fd: int) -> None:

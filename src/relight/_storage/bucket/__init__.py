@@ -1,6 +1,5 @@
 """S3, Google Cloud Storage and Azure Blob Storage, through obstore."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,5 +11,5 @@ from relight._storage.urls import BucketUrl
 
 def open_folder(url: BucketUrl, options: Mapping[str, Any]) -> BucketFolder:
     """Returns the folder that a URL names. This checks the options, and sends no request."""
-    settings = resolve(url, options, os.environ)
+    settings = resolve(url, options)
     return BucketFolder(Client(url, settings), url.key)

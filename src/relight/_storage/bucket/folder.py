@@ -1,20 +1,23 @@
 """A key prefix in a bucket, as a folder."""
 
 import contextlib
+import functools
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 import obstore
 from obstore.exceptions import GenericError
 
-from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
+from relight._base.errors import CheckpointNotFoundError, CheckpointWarning, RunConflictError, StorageError
 from relight._base.parallel import run_each
-from relight._storage.bucket.client import Client, RequestError
+from relight._storage.bucket.client import Client, RefusedError, RequestError
 from relight._storage.bucket.download import Download
 from relight._storage.bucket.failures import Kind
 from relight._storage.bucket.lock import BucketLock
 from relight._storage.bucket.upload import Upload
 from relight._storage.interface import Entry, FileReader, FileWriter, Folder, Lock
+from relight._storage.retry import again_if_renewed
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutMode
@@ -33,7 +36,7 @@ class _Fetched(NamedTuple):
 class BucketFolder(Folder):
     """The objects whose keys start with one prefix. Any thread may use it.
 
-    A bucket has no real folders and each write is durable by itself, so there is nothing to create, sync or remove.
+    Folders come into being with their files and each write is durable by itself, so there is nothing to create or sync.
     """
 
     threads = 12
@@ -53,13 +56,26 @@ class BucketFolder(Folder):
 
     def entries(self) -> dict[str, Entry]:
         client = self._client
-        listing = client.call("list", self.location, lambda: obstore.list_with_delimiter(client.store, self._key))
+        try:
+            listing = client.call("list", self.location, lambda: obstore.list_with_delimiter(client.store, self._key))
+        except RefusedError:
+            if self._is_file():
+                return {}
+            raise
         found = {meta["path"]: Entry(False, meta["size"]) for meta in listing["objects"]}
         found |= dict.fromkeys(listing["common_prefixes"], _FOLDER)
         # Consoles mark a folder with an empty object of its own name.
         return {key.rpartition("/")[2]: entry for key, entry in found.items() if key != self._key}
 
     def stat(self, name: str) -> Entry | None:
+        try:
+            return self._stat(name)
+        except RefusedError:
+            if self._is_file():
+                return None
+            raise
+
+    def _stat(self, name: str) -> Entry | None:
         meta = self._head(name)
         # With a hierarchical namespace, Azure shows a folder as an empty object.
         may_be_folder = meta is None or meta["size"] == 0
@@ -84,6 +100,9 @@ class BucketFolder(Folder):
         if self._head(name):
             raise StorageError(f"Could not write {self.path_of(name)}: it exists. Delete it, or use another name.")
         return Upload(self._client, self._at(name), self.path_of(name), size, lambda: self._size_of(name))
+
+    def write(self, name: str, data: bytes) -> None:
+        again_if_renewed(functools.partial(super().write, name, data))
 
     def overwriter(self, name: str, size: int) -> FileWriter:
         # No size is looked up after a lost reply, because an object of the right size may well be the old one.
@@ -126,7 +145,11 @@ class BucketFolder(Folder):
         run_each(lambda name, _: self._delete(name), list(names), self.threads)
 
     def delete_if_empty(self) -> None:
-        pass
+        # Only Azure with a hierarchical namespace has folders that outlive their files.
+        if self._client.url.cloud == "azure" and self._key:
+            with contextlib.suppress(StorageError):
+                if self._is_real_folder() and not self.entries():
+                    self.parent()._delete(self.name)
 
     def lock(self) -> Lock:
         return BucketLock(self, f"{self._client.url.bucket}/{self._key}")
@@ -134,6 +157,24 @@ class BucketFolder(Folder):
     def _at(self, name: str) -> str:
         """Returns the key of an entry."""
         return f"{self._key}/{name}".strip("/")
+
+    def _is_file(self) -> bool:
+        """Whether this location is itself an object. Then nothing is in it, which needs no right to list to know."""
+        with contextlib.suppress(StorageError):
+            return bool(self.parent()._size_of(self.name))
+        return False
+
+    def _is_real_folder(self) -> bool:
+        """Whether Azure has an entry for the folder itself, which only its metadata tells from an empty file."""
+        client = self._client
+
+        def look() -> bool:
+            reply = obstore.get(client.store, self._key, options={"head": True})
+            return reply.attributes.get("hdi_isfolder") == "true"
+
+        with contextlib.suppress(RequestError):
+            return client.call("look at", self.location, look, Kind.MISSING)
+        return False
 
     def _delete(self, name: str) -> None:
         client = self._client
@@ -156,10 +197,10 @@ class BucketFolder(Folder):
 
     def _get(self, name: str, limit: int) -> _Fetched | None:
         """Fetches the first `limit` bytes of an object, or returns None if it is missing."""
-        store = self._client.store
         key = self._at(name)
 
         def get() -> _Fetched:
+            store = self._client.store
             try:
                 reply = obstore.get(store, key, options={"range": (0, max(limit, 1024))})
             except GenericError as error:
@@ -177,31 +218,65 @@ class BucketFolder(Folder):
     def _put_if_unchanged(self, name: str, data: bytes, seen: "ObjectMeta | None") -> bool:
         """Writes an object, or returns False if another writer has changed it since it was `seen`."""
         client = self._client
+        try:
+            self._put(name, data, _condition(seen, client))
+        except RequestError as error:
+            if error.failure.kind is Kind.UNSUPPORTED:
+                self._do_without_conditions(error.failure.cause)
+                return self._put_if_unchanged(name, data, seen)
+            found = self._get(name, len(data) + 1)
+            if found and found.content == data:  # When a reply is lost, the change that the retry meets is our own.
+                return True
+            is_unchanged = seen and found and found.meta["e_tag"] == seen["e_tag"]
+            return bool(is_unchanged) and self._put_with_bare_tag(name, data, seen)
+        return True
+
+    def _put_with_bare_tag(self, name: str, data: bytes, seen: "ObjectMeta | None") -> bool:
+        """Ceph's gateway compares `If-Match` with a tag that has no quotes, so the standard form never matches."""
+        if self._client.url.cloud != "aws" or seen is None:
+            return False
+        try:
+            self._put(name, data, {"e_tag": str(seen["e_tag"]).strip('"')})
+        except RequestError:
+            return self._holds(name, data)
+        self._client.quotes_tags = False
+        return True
+
+    def _do_without_conditions(self, cause: str) -> None:
+        self._client.has_conditional_writes = False
+        warnings.warn(
+            f"{self._client.url.root} has no conditional writes ({cause}), so relight looks before it writes "
+            "instead. That can miss a second job which writes to the same folder at the same moment: run only one. "
+            "Pass storage_options={'conditional_put': 'disabled'} to accept this without a warning.",
+            CheckpointWarning,
+            stacklevel=2,
+        )
+
+    def _put(self, name: str, data: bytes, mode: "PutMode") -> None:
+        """Writes a small object. Raises `RequestError` if the store turns down the condition in `mode`."""
+        client = self._client
+        handled = () if mode == "overwrite" else (Kind.CHANGED, Kind.UNSUPPORTED)
 
         def put() -> None:
-            obstore.put(client.store, self._at(name), data, mode=_condition(seen))
+            obstore.put(client.store, self._at(name), data, mode=mode, use_multipart=False)
 
         try:
-            client.call("publish", self.path_of(name), put, Kind.CHANGED)
-        except RequestError:
-            # When a reply is lost, the change that the retry meets is our own write.
-            return self._holds(name, data)
+            client.call("publish", self.path_of(name), put, *handled)
         except StorageError:
             # The write may have arrived although no reply did.
             with contextlib.suppress(StorageError):
                 if self._holds(name, data):
-                    return True
+                    return
             raise
-        return True
 
     def _holds(self, name: str, data: bytes) -> bool:
         found = self._get(name, len(data) + 1)
         return found is not None and found.content == data
 
     def _has_keys_under(self, name: str) -> bool:
-        store = self._client.store
+        client = self._client
         key = self._at(name)
-        return self._client.call("look at", self.path_of(name), lambda: any(obstore.list(store, key, chunk_size=1)))
+        return client.call("look at", self.path_of(name), lambda: any(obstore.list(client.store, key, chunk_size=1)))
 
     def _not_found(self, name: str) -> CheckpointNotFoundError:
         # Only a listing that succeeds proves that the 404 was about the key, not the bucket or the endpoint.
@@ -210,10 +285,14 @@ class BucketFolder(Folder):
         return CheckpointNotFoundError(f"There is no file {self.path_of(name)}.")
 
 
-def _condition(meta: "ObjectMeta | None") -> "PutMode":
+def _condition(meta: "ObjectMeta | None", client: Client) -> "PutMode":
     """Returns the mode for a write that succeeds only if the object is still as it was seen, or still absent."""
+    if not client.has_conditional_writes:
+        return "overwrite"
     if meta is None:
         return "create"
+    if not client.quotes_tags:
+        return {"e_tag": str(meta["e_tag"]).strip('"')}
     if meta["version"]:  # Google Cloud Storage goes by version, and the others by tag.
         return {"e_tag": meta["e_tag"], "version": meta["version"]}
     return {"e_tag": meta["e_tag"]}

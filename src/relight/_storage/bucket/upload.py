@@ -54,6 +54,7 @@ class Upload(FileWriter):
         self._ends = [0]  # Where each block ended.
         self._sending = threading.Lock()
         self._stopped: str | None = None  # Why no more can be written, once that is so.
+        self._error_class = StorageError
 
     def write(self, offset: int, data: memoryview) -> None:
         if offset + len(data) > self._size:
@@ -103,7 +104,7 @@ class Upload(FileWriter):
 
     def _raise_if_stopped(self) -> None:
         if self._stopped:
-            raise StorageError(self._stopped)
+            raise self._error_class(self._stopped)
 
     def _fill(self, number: int, start: int, data: memoryview) -> None:
         """Copies `data` into a part, from byte `start` of that part on."""
@@ -151,6 +152,8 @@ class Upload(FileWriter):
         try:
             self._client.call("write", self._path, lambda: self._file.write(part.data[: part.filled].data), retry=False)
         except BaseException as error:
+            if isinstance(error, StorageError):  # Any thread's error may be the one that the caller sees.
+                self._error_class = type(error)
             self._stopped = str(error) or f"The upload of {self._path} was interrupted."
             raise
         finally:
