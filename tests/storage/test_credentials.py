@@ -1,12 +1,14 @@
 """Signing in as each cloud's command line does. The libraries are real, and every service is a mock on loopback."""
 
 import json
+import re
 import sys
 import time
 import urllib.parse
 from datetime import UTC, datetime, timedelta
 
 import pytest
+import requests
 import torch
 from support import azurite
 from support.blocks import MIB, noise, read_blocks, write_blocks
@@ -265,10 +267,16 @@ def google_file(request, home, issuer, monkeypatch):
     }
     impersonated = {
         "type": "impersonated_service_account",
-        "service_account_impersonation_url": f"{issuer.endpoint}/v1/projects/-/serviceAccounts/a@b.iam.gserviceaccount.com:generateAccessToken",
+        "service_account_impersonation_url": f"https://127.0.0.1:{issuer.server_port}/v1/a@b:generateAccessToken",
         "source_credentials": {"type": "authorized_user", "client_id": "i", "client_secret": "s", "refresh_token": "r"},
     }
-    # The library has no setting for this address.
+    # The library insists on HTTPS, which the mock lacks, and has no setting for the address of a user's tokens.
+    send = requests.Session.request
+    monkeypatch.setattr(
+        requests.Session,
+        "request",
+        lambda self, how, url, **rest: send(self, how, re.sub("^https", "http", url), **rest),
+    )
     monkeypatch.setattr("google.oauth2.credentials._GOOGLE_OAUTH2_TOKEN_ENDPOINT", f"{issuer.endpoint}/v1/token")
     (home / "default.json").write_text(json.dumps(federated if request.param == federated["type"] else impersonated))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(home / "default.json"))
