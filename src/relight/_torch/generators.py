@@ -15,6 +15,7 @@ import torch
 import xxhash
 
 from relight._torch import xla
+from relight._torch.generator_checks import require_sound
 from relight._torch.xla import generator_at
 
 
@@ -24,7 +25,7 @@ def capture() -> dict[str, Any]:
 
 
 def restore(states: Mapping[str, Any]) -> list[str]:
-    """Sets every generator that it can, and returns a note for each of the others."""
+    """Sets every generator that it can, and returns a note for each of the others, which stay as they are."""
     notes = []
     for name, state in states.items():
         if name not in _GENERATORS:
@@ -110,7 +111,9 @@ def _to_tensor(state: bytes) -> torch.Tensor:
 
 
 def _set_torch(state: bytes) -> None:
-    torch.set_rng_state(_to_tensor(state))
+    unpacked = _to_tensor(state)
+    require_sound(torch.default_generator, unpacked)
+    torch.set_rng_state(unpacked)
 
 
 def _pack_python(state: Sequence[Any]) -> dict[str, Any]:
@@ -125,7 +128,9 @@ def _unpack_python(state: Mapping[str, Any]) -> tuple[Any, ...]:
 
 
 def _set_python(state: Mapping[str, Any]) -> None:
-    random.setstate(_unpack_python(state))
+    unpacked = _unpack_python(state)
+    require_sound(random, unpacked)
+    random.setstate(unpacked)
 
 
 def _pack_numpy(state: Sequence[Any] | Mapping[str, Any]) -> dict[str, Any]:
@@ -160,7 +165,9 @@ def _unpack_numpy(state: Mapping[str, Any]) -> Any:
 
 
 def _set_numpy(state: Mapping[str, Any]) -> None:
-    np.random.set_state(_unpack_numpy(state))
+    unpacked = _unpack_numpy(state)
+    require_sound(np.random, unpacked)
+    np.random.set_state(unpacked)
 
 
 def _pack_devices(states: Sequence[torch.Tensor] | torch.Tensor) -> dict[str, Any]:
