@@ -1,5 +1,6 @@
 """Real signals to a real process group with live workers."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -86,7 +87,9 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize(("method", "count", "killed"), [("fork", 2, False), ("spawn", 1, True)])
+@pytest.mark.parametrize(
+    ("method", "count", "killed"), [("fork", 2, False), ("spawn", 1, True), ("forkserver", 1, True)]
+)
 def test_workers_survive_a_signal_while_starting_and_end_with_their_parent(tmp_path, method, count, killed):
     script = Path(tmp_path, "script.py")
     script.write_text(SCRIPT)
@@ -103,6 +106,48 @@ def test_workers_survive_a_signal_while_starting_and_end_with_their_parent(tmp_p
         except BaseException:
             os.killpg(parent.pid, signal.SIGKILL)
             raise
+
+
+PREEMPTED = """
+import multiprocessing, os, signal, sys, time
+import relight
+
+multiprocessing.set_start_method("forkserver")
+other = multiprocessing.Process(target=time.sleep, args=(600,))
+other.start()
+loader = relight.DataLoader(range(100), num_workers=1)
+with relight.Checkpointer(sys.argv[1], {"loader": loader}) as checkpointer:
+    for step, _ in enumerate(loader, 1):
+        if step == 1:
+            os.killpg(0, signal.SIGUSR1)
+            other.join()  # The script's other processes still get the signal.
+        if step == 50:
+            checkpointer.maybe_save(step)
+"""
+
+
+def test_preemption_is_saved_although_it_ends_the_scripts_fork_server(tmp_path):
+    command = [sys.executable, "-c", PREEMPTED, tmp_path]
+    done = subprocess.run(command, start_new_session=True, capture_output=True, text=True, timeout=120)
+    assert [checkpoint.step for checkpoint in relight.list_checkpoints(tmp_path)] == [50], done.stderr
+
+
+def test_forked_process_leaves_the_workers_of_a_dropped_loader_alone(ranks):
+    def errors_in_a_fork():
+        gc.disable()
+        cycle = [relight.DataLoader(range(4), num_workers=1, persistent_workers=True)]
+        cycle.append(cycle)
+        list(cycle[0])
+        del cycle
+        pid = os.fork()
+        if pid == 0:
+            errors = []
+            sys.unraisablehook = errors.append
+            gc.collect()
+            os._exit(len(errors))
+        return os.waitpid(pid, 0)[1]
+
+    assert ranks.run(1, errors_in_a_fork) == [0]
 
 
 def test_wrapped_loader_and_signal_mask_are_left_as_they_were():

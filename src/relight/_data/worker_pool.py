@@ -7,7 +7,7 @@ from typing import Any
 import torch.utils.data
 
 from relight._data.worker_signals import holding_signals, protecting_workers
-from relight._torch.loader_internals import show_dataset_to_worker
+from relight._torch.loader_internals import keep_from_forks, show_dataset_to_worker
 
 # The options of the user's loader that say how workers run, and not what they read.
 _POOL_OPTIONS = (
@@ -53,6 +53,7 @@ class WorkerPool:
 
     Attributes:
         count: The number of workers. With none, the training process counts as one.
+        dataset: The user's dataset.
         keeps_state_across_passes: Whether the next pass is run by the same copies of the job.
     """
 
@@ -60,6 +61,7 @@ class WorkerPool:
         require_order(loader)
         self.count = max(loader.num_workers, 1)
         self.keeps_state_across_passes = loader.persistent_workers or loader.num_workers == 0
+        self.dataset = job.dataset
         self._job = job
         self._loader = loader
         self._tasks = _Tasks()
@@ -76,7 +78,7 @@ class WorkerPool:
         if runner.num_workers == 0:
             return iter(runner)
         with holding_signals(runner), protecting_workers(runner):
-            return iter(runner)
+            return keep_from_forks(iter(runner))
 
     @property
     def has_persistent_workers(self) -> bool:

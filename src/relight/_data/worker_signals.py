@@ -2,9 +2,14 @@
 
 A protected worker ignores SIGTERM whoever sends it, so it gets two other ways to end: its parent's `terminate()`
 sends a different signal, and it leaves by itself when the parent is gone.
+
+With the `forkserver` start method, workers take the server for their parent and end with it. So ours come from a server
+of our own, in which the signals are blocked. The usual server is left alone, since its other children need them.
 """
 
+import functools
 import multiprocessing
+import multiprocessing.forkserver
 import multiprocessing.resource_tracker
 import os
 import signal
@@ -12,7 +17,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -32,15 +36,16 @@ def protecting_workers(loader: DataLoader[Any]) -> Iterator[None]:
     """Makes the workers that `loader` starts inside the block ignore preemption signals."""
     earlier_children = set(multiprocessing.active_children())
     worker_init_fn = loader.worker_init_fn
-    loader.worker_init_fn = partial(_protect_this_worker, worker_init_fn)
+    loader.worker_init_fn = functools.partial(_protect_this_worker, worker_init_fn)
     try:
-        yield
+        with _using_own_fork_server():
+            yield
     finally:
         loader.worker_init_fn = worker_init_fn
         started: set[Any] = set(multiprocessing.active_children()) - earlier_children
         for worker in started:
             # Torch's shutdown and multiprocessing's exit hook both end in this call, and then wait for the worker.
-            worker._popen.terminate = partial(_end_worker, worker.pid, worker.sentinel)
+            worker._popen.terminate = functools.partial(_end_worker, worker.pid, worker.sentinel)
 
 
 @contextmanager
@@ -50,17 +55,56 @@ def holding_signals(loader: DataLoader[Any]) -> Iterator[None]:
     The workers inherit the mask, which covers them until they have set their own handlers.
     """
     context = loader.multiprocessing_context or multiprocessing
-    method = context.get_start_method()
-    if method == "spawn":
-        # Starting the resource tracker clears the mask, so it must not happen inside the block.
-        multiprocessing.resource_tracker.ensure_running()
-    # A fork server would hand the mask on to processes that aren't ours.
-    blocked = () if method == "forkserver" else _PREEMPTION_SIGNALS
-    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
+    if context.get_start_method() != "fork":
+        _start_resource_tracker()
+    with _blocking_signals():
+        yield
+
+
+@contextmanager
+def _blocking_signals() -> Iterator[None]:
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _PREEMPTION_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
+
+
+def _start_resource_tracker() -> None:
+    """Starts multiprocessing's helper so that it too outlives the signals. By itself it only ignores SIGTERM."""
+    # Starting it unblocks SIGTERM in this thread, so it has a block of its own.
+    with _blocking_signals():
+        multiprocessing.resource_tracker.ensure_running()
+
+
+@contextmanager
+def _using_own_fork_server() -> Iterator[None]:
+    """Has our server fork the processes that this thread starts by the `forkserver` method inside the block."""
+    module: Any = multiprocessing.forkserver
+    usual = module.connect_to_new_process
+    thread = threading.get_ident()
+
+    def connect(descriptors: list[int]) -> Any:
+        if threading.get_ident() != thread:
+            return usual(descriptors)
+        server = _fork_server(os.getpid())
+        server.set_forkserver_preload(module._forkserver._preload_modules)
+        _start_resource_tracker()
+        # This starts the server if need be. It keeps the mask for good, and each worker inherits it.
+        with _blocking_signals():
+            return server.connect_to_new_process(descriptors)
+
+    module.connect_to_new_process = connect
+    try:
+        yield
+    finally:
+        module.connect_to_new_process = usual
+
+
+@functools.cache
+def _fork_server(pid: int) -> multiprocessing.forkserver.ForkServer:
+    """Returns the server of the process `pid`. A forked process can't use its parent's."""
+    return multiprocessing.forkserver.ForkServer()
 
 
 def _protect_this_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:

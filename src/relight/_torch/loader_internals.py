@@ -1,10 +1,32 @@
 """The private parts of torch's `DataLoader` that relight's loaders need."""
 
+import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch.utils.data
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
+
+_OWNED_ITERATORS: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def keep_from_forks(iterator: Iterator[Any]) -> Iterator[Any]:
+    """Returns one of torch's iterators, whose workers a forked process will now leave alone.
+
+    A dropped iterator in a reference cycle waits for the garbage collector. A process that is forked meanwhile may
+    collect its own copy, which would try to stop workers that aren't its children, and print an error.
+    """
+    _OWNED_ITERATORS.add(iterator)
+    return iterator
+
+
+def _disown_iterators() -> None:
+    for iterator in _OWNED_ITERATORS:
+        iterator._shutdown = True
+
+
+os.register_at_fork(after_in_child=_disown_iterators)
 
 
 def show_dataset_to_worker(dataset: Any) -> None:
