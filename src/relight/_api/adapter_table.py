@@ -1,6 +1,6 @@
 """Every kind of live component that relight can save and restore. A new kind is one module and one line here."""
 
-from relight._data.prepared_loader_adapter import PreparedLoaderAdapter
+from relight._data.loader_adapter import LoaderAdapter
 from relight._state.adapter_interface import AdapterTable
 from relight._state.adapters import generator, module, optimizer, stateful, third_party_loaders
 
@@ -10,7 +10,7 @@ ADAPTERS = AdapterTable(
         optimizer,
         generator,
         third_party_loaders,
-        PreparedLoaderAdapter(),
+        LoaderAdapter(),
         stateful,  # last, because it takes anything that has `state_dict` and `load_state_dict`
     ]
 )

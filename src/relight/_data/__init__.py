@@ -13,6 +13,7 @@ These words are used throughout the package:
     place   How far a loader has got, with all that it needs to go on from there.
     setup   How a loader was built. A stored place only fits a loader with the same setup.
     key     What a sampler yields, which is usually an index into the dataset.
+    left    Said of a pass whose iterator was dropped before its end, as by `break`.
     mark    A worker's state after one batch.
     stream  An iterable dataset.
 

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import asdict
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from relight._data.fetchers import SeededFetcher, SeededTask
 from relight._data.generators import derive_seed
 from relight._data.loader import Loader
-from relight._data.order import Cursor, Order, Split, builtin_order, rank_shares, sampler_order
+from relight._data.order import Cursor, Order, RankShare, Split, builtin_order, rank_shares, sampler_order
 from relight._data.order_sources import OrderSources, tell_epoch
-from relight._data.stateful_workers import StatefulWorkers
+from relight._data.setups import LENGTH
+from relight._data.stateful_workers import StatefulWorkers, check_marks
 from relight._data.stream_reader import Streamer, can_seek, log_replay, stream_notes
 from relight._data.worker_pool import WorkerPool
 from relight._torch.loader_internals import is_datapipe
@@ -53,7 +54,7 @@ class DataLoader(Loader):
         drop_last: Whether an epoch's last global batch is left out if it isn't full.
         timeout: How many seconds to wait for a worker's batch. With 0, there is no limit.
         worker_init_fn: Is called in each new worker, with the worker's number.
-        multiprocessing_context: How workers are started. In a job that can be preempted, use "fork" or "spawn".
+        multiprocessing_context: How workers are started.
         generator: A generator whose initial seed is mixed into `seed`. Nothing is drawn from it.
         prefetch_factor: How many batches each worker reads ahead.
         persistent_workers: Whether the workers are kept from one pass to the next.
@@ -197,7 +198,7 @@ class DataLoader(Loader):
             }
         return {
             "kind": "a relight.DataLoader of a map-style dataset",
-            "the dataset's length": len(self.dataset) if isinstance(self.dataset, Sized) else None,
+            LENGTH: len(self.dataset) if isinstance(self.dataset, Sized) else None,
             "the order": self._describe_order(),
         }
 
@@ -227,6 +228,10 @@ class DataLoader(Loader):
         else:
             self._cursor = Cursor(**state["cursor"])
             self._sources.load_state_dict(state["samplers"], opened=True)
+
+    def _check_generators(self, state: Mapping[str, Any]) -> None:
+        if self._stream_workers is not None:
+            check_marks(state["workers"])
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
         if self._stream_workers is not None:
@@ -262,14 +267,33 @@ class DataLoader(Loader):
         return workers.open(repeat(None), self._worker_seed_generator(split.rank), self.epoch, seed)
 
     def _open_map_style(self, split: Split) -> Iterator[Any]:
-        size = self.global_batch_size
-        shortest = size if size and self.drop_last else 0
-        shares = rank_shares(self._order(size, split.ranks), self._cursor, split, shortest)
+        shares = self._shares(split, split.ranks)
         seed = derive_seed(self._seed, "samples", self.epoch)
         # Unlike a generator, `map` can go on after an error, so a loop can skip a bad sample as with torch's loader.
         tasks = map(SeededTask, repeat(self.epoch), repeat(seed), shares)
         replies = self._pool.run(tasks, self._worker_seed_generator(split.rank))
         return map(self._hand_over, replies)
+
+    def _pass_over(self, count: int) -> int:
+        if self._stream_workers is not None:
+            return super()._pass_over(count)
+        self._require_refilled_dataset()
+        self._drop_batches()
+        tell_epoch(self.dataset, self.epoch)
+        # Whole global batches are counted, so that a rank with no sample in one stays in step with the others.
+        whole = Split(rank=0, ranks=1, pad=False)
+        passed = 0
+        for share in islice(self._shares(whole, self._split().ranks), count):
+            self._cursor = share.after
+            passed += 1
+        self._position += passed
+        return passed
+
+    def _shares(self, split: Split, ranks: int) -> Iterator[RankShare]:
+        """Returns the part that `split` gives this rank of each batch that is left in an epoch for `ranks` ranks."""
+        size = self.global_batch_size
+        shortest = size if size and self.drop_last else 0
+        return rank_shares(self._order(size, ranks), self._cursor, split, shortest)
 
     def _worker_seed_generator(self, rank: int) -> torch.Generator:
         """Returns the generator from which torch draws the seed that workers start with."""

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from relight._data.generators import Generators
 from relight._data.order import digest, warn_of_other_order
+from relight._data.sample_digest import add_to_digest, warn_of_other_samples
 
 T = TypeVar("T")
 
@@ -26,9 +27,10 @@ class GeneratorLog:
         calls: The number of calls so far. Call 0 makes the iterator, and each later one is a `next`.
     """
 
-    def __init__(self, generators: Generators, *, checked: bool) -> None:
-        """If `checked`, the items are a sampler's keys, and the user is warned when a replay gives others."""
-        self._checked = checked
+    def __init__(self, generators: Generators, source: object, *, of_keys: bool) -> None:
+        """The items are a sampler's keys if `of_keys`, and otherwise batches. A warning about those names `source`."""
+        self._of_keys = of_keys
+        self._source = source
         self._generators = generators
         self.clear()
 
@@ -42,7 +44,8 @@ class GeneratorLog:
         self._failed_calls: set[int] = set()
         # Whether entries had to be dropped, so that a replay may draw other numbers.
         self._has_gaps = False
-        self._digest = 0
+        # A digest of the items. It is None if it comes from a checkpoint that has none.
+        self._digest: int | None = 0
 
     def follow(self, start: Callable[[], Iterator[T]], skip: int) -> Iterator[T]:
         """Returns the items of `start()` after the first `skip`, and logs the calls that give them.
@@ -56,7 +59,7 @@ class GeneratorLog:
     def advance(self, items: Iterator[T]) -> T:
         """Returns `next(items)`, and logs that call."""
         item = self._record(items.__next__)
-        self._digest = self._add_to_digest(item, self._digest)
+        self._digest = self._add_to_digest(item, self.calls - 1, self._digest or 0)
         return item
 
     def state_dict(self) -> dict[str, Any]:
@@ -64,15 +67,22 @@ class GeneratorLog:
             "calls": self.calls,
             "entries": dict(self._entries),
             "gaps": self._has_gaps,
-            "digest": self._digest,
+            # The first release compares "digest" with 0 unless the items are keys, so batches have another entry.
+            "digest": self._digest if self._of_keys else 0,
+            **({} if self._of_keys else {"batch_digest": self._digest}),
             "failed": sorted(self._failed_calls),
         }
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        """Raises `ValueError` if a generator's state in a stored log isn't valid."""
+        for states in state["entries"].values():
+            self._generators.check(states)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.calls = state["calls"]
         self._entries = dict(state["entries"])
         self._has_gaps = state["gaps"]
-        self._digest = state["digest"]
+        self._digest = state.get("digest" if self._of_keys else "batch_digest")
         self._failed_calls = set(state["failed"])
         self._replay_states = {}
 
@@ -96,11 +106,10 @@ class GeneratorLog:
                         # The training loop saw this error the first time, and went on.
                         continue
                     raise
-                replayed_digest = self._add_to_digest(item, replayed_digest)
+                replayed_digest = self._add_to_digest(item, call, replayed_digest)
                 if call > skip:
                     read_ahead.append(item)
-        if replayed_digest != self._digest:
-            warn_of_other_order()
+        self._compare(replayed_digest)
         if ended:
             return iter(read_ahead)
         return chain(read_ahead, _Logged(self, items))
@@ -110,9 +119,20 @@ class GeneratorLog:
         if call in self._entries:
             self._generators.set(self._entries[call])
 
-    def _add_to_digest(self, item: object, running: int) -> int:
-        if not self._checked:
-            return 0
+    def _compare(self, replayed_digest: int) -> None:
+        """Warns if a replay gave other items than the pass had."""
+        differs = self._digest is not None and replayed_digest != self._digest
+        # A later replay is compared with this one, from which training goes on.
+        self._digest = replayed_digest
+        if differs and self._of_keys:
+            warn_of_other_order()
+        elif differs and not self._has_gaps:
+            # With gaps, the batches that are thrown away may be augmented otherwise. The restore reports any harm.
+            warn_of_other_samples(self._source)
+
+    def _add_to_digest(self, item: object, call: int, running: int) -> int:
+        if not self._of_keys:
+            return add_to_digest(running, item, call)
         keys = item if isinstance(item, list) else [item]
         return digest(keys, running)
 

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 import xxhash
 
+from relight._torch.generator_checks import require_sound
+
 GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 
 # The modules `random` and `np.random` stand for their global generators, whose methods they have as functions.
@@ -64,6 +66,11 @@ class Generators:
         for generator, state in zip(self._all(), states, strict=True):
             write_state(generator, state)
 
+    def check(self, states: Sequence[bytes]) -> None:
+        """Raises `ValueError` unless `set` can take these states, which come from a checkpoint."""
+        for generator, state in zip(self._all(), states, strict=True):
+            check_state(generator, state)
+
     def seed(self, seed: int) -> None:
         """Seeds every generator from `seed`, each with a stream of its own."""
         seed_sample(seed, 0)
@@ -95,15 +102,34 @@ def read_state(generator: AnyGenerator) -> bytes:
 
 def write_state(generator: AnyGenerator, stored: bytes) -> None:
     """Gives a generator the state that `read_state` returned for one of its kind."""
-    if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray(stored), dtype=torch.uint8))
+    state = _library_state(generator, stored)
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
     elif hasattr(generator, "setstate"):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def check_state(generator: AnyGenerator, stored: bytes) -> None:
+    """Raises `ValueError` unless a state from a checkpoint is valid for `generator`."""
+    require_sound(generator, _library_state(generator, stored))
+
+
+def _library_state(generator: AnyGenerator, stored: bytes) -> Any:
+    """Turns what `read_state` returned back into the form that the generator's library takes."""
+    if isinstance(generator, torch.Generator):
+        return torch.frombuffer(bytearray(stored), dtype=torch.uint8)
+    if hasattr(generator, "setstate"):
         fields = _PYTHON_STATE.unpack(stored)
         words = fields[:-2]
         has_gauss, gauss = fields[-2:]
-        generator.setstate((_PYTHON_STATE_VERSION, words, gauss if has_gauss else None))
-    else:
-        _write_numpy_state(generator, stored)
+        return _PYTHON_STATE_VERSION, words, gauss if has_gauss else None
+    text, _, key = stored.partition(b"\n")
+    state = json.loads(text)
+    if key:
+        state["state"]["key"] = np.frombuffer(key, dtype=np.uint32).tolist()
+    return state
 
 
 def _read_numpy_state(generator: np.random.RandomState | np.random.Generator | ModuleType) -> bytes:
@@ -118,17 +144,6 @@ def _read_numpy_state(generator: np.random.RandomState | np.random.Generator | M
         # Its 624 words would be slow to write as text.
         words = state["state"].pop("key").tobytes()
     return json.dumps(state, default=np.ndarray.tolist).encode() + b"\n" + words
-
-
-def _write_numpy_state(generator: np.random.RandomState | np.random.Generator | ModuleType, stored: bytes) -> None:
-    text, _, words = stored.partition(b"\n")
-    state = json.loads(text)
-    if words:
-        state["state"]["key"] = np.frombuffer(words, dtype=np.uint32).tolist()
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
 
 
 def _seed(generator: AnyGenerator, seed: int) -> None:

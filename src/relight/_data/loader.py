@@ -4,12 +4,12 @@ import operator
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any, Self
+from itertools import islice
+from typing import Any
 
-from relight._base.errors import StateMismatchError
-
-# The iterators that started in the middle of a pass and are still held.
-_RESUMED_PASSES: "weakref.WeakSet[Pass]" = weakref.WeakSet()
+from relight._data import setups
+from relight._data.breaks import BreakRecord
+from relight._data.passes import Pass
 
 # The order and the stored place depend on these, so they are fixed when the loader is built.
 _FIXED_ATTRIBUTES = ("num_workers", "generator", "in_order")
@@ -35,6 +35,13 @@ class Loader(ABC):
         self._begun = False
         # The reference is weak, so that leaving a loop drops its iterator and thereby stops its workers.
         self._pass: weakref.ref[Pass] | None = None
+        self._breaks = BreakRecord()
+        # The batches that `skip` opened outside a loop, for the next loop to go on with.
+        self._held: Iterator[Any] | None = None
+        # How many batches `skip` has left to be passed over when the pass opens.
+        self._owed = 0
+        # The length that the dataset must have when the pass opens, if a restore was yet to refill it.
+        self._awaited_length: int | None = None
 
     @property
     def epoch(self) -> int:
@@ -46,8 +53,8 @@ class Loader(ABC):
 
     @property
     def position(self) -> int:
-        """The number of batches handed to the loop in the current pass. Prefetched batches don't count."""
-        return self._position
+        """The number of batches handed to the loop in the current pass, or skipped. Prefetched ones don't count."""
+        return self._position + self._owed
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of another epoch.
@@ -70,26 +77,57 @@ class Loader(ABC):
         if operator.index(epoch) < 0:
             raise ValueError(f"An epoch can't be negative, got {epoch}.")
         if epoch != self._epoch:
+            self._breaks.warn_if_resumed_wrongly(self._position)
             self._abandon()
             self._start_epoch(operator.index(epoch))
+
+    def skip(self, n: int) -> None:
+        """Passes over the next `n` batches. The batches after them are what they would have been.
+
+        It goes on into the next epoch if need be, and a running `for` loop then ends as it does after any epoch. A
+        `relight.DataLoader` over a map-style dataset reads none of the batches, and any other loader reads them all.
+        On several ranks, call it on each.
+
+        Args:
+            n: The number of batches.
+
+        Raises:
+            ValueError: `n` is negative, or the loader has no batches at all.
+
+        Example:
+            loader = relight.DataLoader(dataset, batch_size=4, shuffle=True)
+            loader.skip(len(loader) + 1)
+            assert (loader.epoch, loader.position) == (1, 1)
+        """
+        remaining = operator.index(n)
+        if remaining < 0:
+            raise ValueError(f"skip() can't go back, got {n}. Restore an earlier checkpoint for that.")
+        if remaining == 0:
+            return
+        if self._current_pass() is None:
+            self._leave_last_pass()
+        remaining += self._owed
+        self._owed = 0
+        while self._opened or self._position > 0 or not self._must_wait_for_epoch(remaining):
+            remaining -= self._pass_over(remaining)
+            if remaining == 0:
+                return
+            if self._position == 0:
+                raise ValueError("skip() found no batch in a whole epoch of this loader.")
+            self._skip_to_epoch(self._epoch + 1)
+        self._owed = remaining
 
     def __iter__(self) -> Iterator[Any]:
         """Starts a pass. The first one after a restore starts at the restored place.
 
         A loader has one place, so an earlier iterator that hasn't ended raises `RuntimeError` from now on.
         """
-        if self._begun:
-            # The last loop was left early, which ends its epoch.
-            self._start_epoch(self._epoch + 1)
-        elif self._opened and self._position == 0:
-            # The last iterator gave no batch, so its epoch starts afresh.
-            self._start_epoch(self._epoch)
+        self._leave_last_pass()
+        held = self._held
         self._drop_batches()
-        current = Pass(self)
+        current = Pass(self, held)
         self._pass = weakref.ref(current)
         current.open()
-        if self._position > 0:
-            _RESUMED_PASSES.add(current)
         return current
 
     def state_dict(self) -> dict[str, Any]:
@@ -104,7 +142,18 @@ class Loader(ABC):
             train_on(next(iter(loader)))
             assert loader.state_dict()["position"] == 1
         """
-        return {"setup": self._setup(), "epoch": self._epoch, "position": self._position, **self._place()}
+        state = {"setup": self._setup(), "epoch": self._epoch, "position": self._position}
+        is_over = self._pass_is_over()
+        if is_over:
+            # The next `iter()` would do this too. What is stored is then the start of the coming pass.
+            self._abandon()
+            self._rewind()
+            ended = {"epoch": self._epoch, "position": self._position}
+            state.update(epoch=self._epoch_after_break(), position=0, ended=ended)
+        if self._owed:
+            state.update(owed=self._owed, setup=setups.with_batches_to_skip(self._setup()))
+        breaks = self._breaks.state_dict(self._position, left=self._pass_was_left() and not is_over)
+        return {**state, **breaks, **self._place()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Moves to a stored place, from which the next batch will come. It reads no data yet.
@@ -124,28 +173,31 @@ class Loader(ABC):
             assert len(list(again)) == len(loader) - 1
         """
         self._relight_check(state)
+        self._take_place(state, refilled=False)
+
+    def _relight_check(self, state: Any, *, refilled: bool = False) -> list[str]:
+        """Raises if `state` can't be used, and otherwise returns the reasons why a resume from it isn't exact.
+
+        A restore calls it before it changes anything. `refilled` says that the same restore will refill the dataset.
+        """
+        notes = setups.require_fit(state, self._setup(), any_length=refilled)
+        self._check_generators(state)
+        return notes + self._notes(state)
+
+    def _take_place(self, state: Mapping[str, Any], *, refilled: bool) -> None:
+        """Moves to a stored place that has been checked."""
         self._start_epoch(state["epoch"])
         self._position = state["position"]
         self._go_to(state)
-
-    def _relight_check(self, state: object) -> list[str]:
-        """Raises if `state` can't be used, and otherwise returns the reasons why a resume from it isn't exact.
-
-        A restore looks this method up by name, and calls it before it changes anything.
-        """
-        live = self._setup()
-        if not isinstance(state, Mapping) or not isinstance(state.get("setup"), Mapping):
-            raise StateMismatchError(
-                "the stored state is that of another tool's loader, whose order can't be reproduced. "
-                "Leave the loader out of this restore and call set_epoch() on it."
-            )
-        differences = _differences(state["setup"], live)
-        if differences:
-            raise StateMismatchError(
-                f"the loader can't find its place: {', '.join(differences)}. "
-                "Build it as it was, or leave it out of this restore and call set_epoch() on it."
-            )
-        return self._notes(state)
+        self._owed = state.get("owed", 0)
+        self._breaks.load_state_dict(state)
+        if refilled and self._position > 0:
+            self._awaited_length = state["setup"][setups.LENGTH]
+        if "ended" in state:
+            self._epoch = state["ended"]["epoch"]
+            self._position = state["ended"]["position"]
+            self._begun = True
+            self._end_running_pass()
 
     def __getattr__(self, name: str) -> Any:
         """Gives `dataset`, `batch_size`, `num_workers` and the other public attributes of the loader underneath."""
@@ -164,7 +216,7 @@ class Loader(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         # A weak reference can't be pickled, and a copy has no running iterator anyway.
-        return {**self.__dict__, "_pass": None}
+        return {**self.__dict__, "_pass": None, "_held": None, "_breaks": BreakRecord()}
 
     def _start_epoch(self, epoch: int) -> None:
         self._drop_batches()
@@ -172,34 +224,88 @@ class Loader(ABC):
         self._position = 0
         self._opened = False
         self._begun = False
+        self._owed = 0
+        self._awaited_length = None
+        self._breaks.start_epoch()
         self._rewind()
+
+    def _leave_last_pass(self) -> None:
+        """Moves on from the last iterator, which the script is done with."""
+        if self._begun:
+            # The last loop was left early, which ends its epoch.
+            self._breaks.abandon(self._position)
+            self._start_epoch(self._epoch_after_break())
+        elif self._opened and self._position == 0:
+            # The last iterator gave no batch, so its epoch starts afresh.
+            self._start_epoch(self._epoch)
+
+    def _pass_was_left(self) -> bool:
+        return self._begun and self._current_pass() is None
+
+    def _pass_is_over(self) -> bool:
+        return self._pass_was_left() and self._breaks.ends_epoch(self._position)
+
+    def _epoch_to_resume_in(self) -> int:
+        return self._epoch_after_break() if self._pass_is_over() else self.epoch
+
+    def _skip_to_epoch(self, epoch: int) -> None:
+        # A running loop ends, so that a script which counts the epochs itself stays in step.
+        self._end_running_pass()
+        self._start_epoch(epoch)
+
+    def _end_running_pass(self) -> None:
+        current = self._current_pass()
+        if current is not None:
+            current.end()
+
+    def _require_refilled_dataset(self) -> None:
+        if self._awaited_length is not None:
+            setups.require_length(self._awaited_length, self._setup())
+            self._awaited_length = None
+
+    def _discard(self, batches: Iterator[Any], count: int) -> int:
+        """Reads up to `count` batches and throws them away. Returns how many there were."""
+        start = self._position
+        for _ in islice(batches, count):
+            self._position += 1
+        return self._position - start
 
     def _drop_batches(self) -> None:
         """Has the running iterator, if there is one, let go of the batches that follow the old place."""
+        self._held = None
         current = self._current_pass()
         if current is not None:
             current.drop_batches()
 
     # A `Pass` reports to its loader through these.
 
-    def _current_pass(self) -> "Pass | None":
-        if self._pass is None:
+    def _current_pass(self) -> Pass | None:
+        """Returns the iterator that may still ask for batches, if the script holds one."""
+        current = None if self._pass is None else self._pass()
+        if current is None or current.ended:
             return None
-        return self._pass()
+        return current
 
     def _open_pass(self) -> Iterator[Any]:
+        self._require_refilled_dataset()
         self._opened = True
-        return self._open()
+        batches = self._open()
+        owed, self._owed = self._owed, 0
+        self._owed = owed - self._discard(batches, owed)
+        return iter(()) if self._owed else batches
 
     def _count_batch(self) -> None:
         self._begun = True
         self._position += 1
+        self._breaks.zip_has_ended = False
 
     def _end_pass(self) -> None:
-        was_restored_at_the_end = not self._begun and self.position > 0
-        if was_restored_at_the_end:
-            _end_zip()
+        owed = self._owed if self._position > 0 else 0
         self._start_epoch(self.epoch + 1)
+        self._owed = owed
+
+    def _note_end_of_zip(self, ended: bool) -> None:
+        self._breaks.zip_has_ended = ended
 
     def _count_as_begun(self) -> None:
         """Has the next `iter()` abandon a restored pass, as if this process had taken its batches."""
@@ -234,74 +340,27 @@ class Loader(ABC):
     def _abandon(self) -> None:  # noqa: B027
         """Does whatever must happen before `set_epoch` leaves a pass."""
 
+    def _epoch_after_break(self) -> int:
+        """Returns the epoch of the pass that follows an abandoned one."""
+        return self._epoch + 1
+
+    def _must_wait_for_epoch(self, count: int) -> bool:
+        """Whether `skip` must leave `count` batches for later, as the script may yet set this new pass's epoch."""
+        return False
+
+    def _pass_over(self, count: int) -> int:
+        """Moves on by up to `count` batches within the current pass. Returns how many there were."""
+        current = self._current_pass()
+        if current is not None:
+            return self._discard(current.open(), count)
+        if self._held is None:
+            self._held = self._open_pass()
+        return self._discard(self._held, count)
+
+    @abstractmethod
+    def _check_generators(self, state: Mapping[str, Any]) -> None:
+        """Raises `ValueError` if a generator's state in a stored place, whose setup fits, isn't valid."""
+
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
         """Returns the reasons why a resume from `state`, whose setup fits, isn't exact."""
         return []
-
-
-class Pass:
-    """The iterator of a loader. After a restore or `set_epoch` it goes on from the loader's new place.
-
-    It owns the underlying iterator of batches, so workers that aren't persistent end when it is dropped.
-    """
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-        self._ended = False
-        self._batches: Iterator[Any] | None = None
-
-    def open(self) -> Iterator[Any]:
-        """Returns the underlying batches, which it first opens at the loader's place if need be."""
-        if self._batches is None:
-            self._batches = self._loader._open_pass()
-        return self._batches
-
-    def drop_batches(self) -> None:
-        """Lets go of the underlying batches. The next `next()` opens them again."""
-        self._batches = None
-
-    def count_as_begun(self) -> None:
-        """Has the loader treat this pass as one that has given a batch, unless it has moved on from it."""
-        if self._batches is not None:
-            self._loader._count_as_begun()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Any:
-        if self._ended:
-            raise StopIteration
-        if self._loader._current_pass() is not self:
-            raise RuntimeError(
-                "This iterator was abandoned by a later iter() of its loader, which has one place only. "
-                "Use a second loader to go over the same data twice at once."
-            )
-        try:
-            batch = next(self.open())
-        except StopIteration:
-            self._ended = True
-            self._loader._end_pass()
-            raise
-        self._loader._count_batch()
-        return batch
-
-
-def _differences(stored: Mapping[str, Any], live: Mapping[str, Any]) -> list[str]:
-    """Describes each fact in which two setups differ."""
-    names = list(live)
-    if stored.get("kind") != live["kind"]:
-        # Each kind of loader has facts of its own, so the others can't be compared.
-        names = ["kind"]
-    return [
-        f"{name} was {stored.get(name)} and is now {live[name]}" for name in names if stored.get(name) != live[name]
-    ]
-
-
-def _end_zip() -> None:
-    """Brings the other loaders of a `zip` into line with one that was restored at its last batch.
-
-    That loader ends the `zip` before the loaders after it are asked for anything. Their passes had begun before the
-    save, so the next `iter()` must abandon them, as it did in the unbroken run.
-    """
-    for resumed in list(_RESUMED_PASSES):
-        resumed.count_as_begun()

@@ -1,6 +1,7 @@
 """The objects that decide a loader's order: its samplers, the samplers inside those, and the loaders it wraps."""
 
 import copy
+import inspect
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict, TypeVar
@@ -24,8 +25,21 @@ class SourcesState(TypedDict):
     epochs: list[int | None]  # one for each source that has `set_epoch`, or None if it doesn't show its epoch
 
 
-def has_state(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+def has_state(value: Any) -> bool:
+    """Whether anyone can ask for its state and give it back. Some streams' methods need facts from their own loader."""
+    if not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
+        return False
+    return _accepts(value.state_dict) and _accepts(value.load_state_dict, {})
+
+
+def _accepts(method: Any, *arguments: object) -> bool:
+    try:
+        inspect.signature(method).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # A method that is written in C may have no signature to tell.
+        pass
+    return True
 
 
 def tell_epoch(value: object, epoch: int) -> None:
@@ -62,6 +76,11 @@ class OrderSources:
             f"{len(self.generators.own)} generators, {len(self._stateful)} with state_dict, "
             f"{len(self._with_epoch)} with set_epoch"
         )
+
+    @property
+    def have_epochs(self) -> bool:
+        """Whether any source, or the dataset, has `set_epoch`."""
+        return bool(self._with_epoch)
 
     def set_epoch(self, epoch: int) -> None:
         for source in self._with_epoch:

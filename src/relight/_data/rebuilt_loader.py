@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from relight._data.fetchers import PlainFetcher
-from relight._data.generators import read_state, write_state
-from relight._data.stateful_workers import StatefulWorkers
+from relight._data.generators import check_state, read_state, write_state
+from relight._data.stateful_workers import StatefulWorkers, check_marks
 from relight._data.stream_reader import Streamer, can_seek, log_replay, stream_notes
 from relight._data.worker_pool import WorkerPool
 from relight._data.wrapped_loader import Wrapper, gaps_note
@@ -23,7 +23,7 @@ class Rebuilt(Wrapper):
     """
 
     def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
-        super().__init__(loader, checked=True)
+        super().__init__(loader, logs_keys=True)
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         job = Streamer(loader) if self._is_stream else PlainFetcher(loader)
         self._workers = StatefulWorkers(WorkerPool(job, loader))
@@ -51,6 +51,15 @@ class Rebuilt(Wrapper):
         self._seed_state = state["seeds"]
         self._reuses_workers = state["reuses_workers"]
 
+    def _check_generators(self, state: Mapping[str, Any]) -> None:
+        super()._check_generators(state)
+        self._check_workers_state(state)
+
+    def _check_workers_state(self, state: Mapping[str, Any]) -> None:
+        check_marks(state["workers"])
+        if state["seeds"]:
+            check_state(self._seed_source(), state["seeds"])
+
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
         if self._is_stream:
             return stream_notes(state["workers"])
@@ -74,7 +83,7 @@ class Rebuilt(Wrapper):
         if self._is_stream:
             keys = repeat(None)
             if not can_seek(self._dataset):
-                log_replay(self._dataset, self.position)
+                log_replay(self._dataset, self._position)
         # The pool draws the workers' seed once more, so it gets a copy of the generator as it was for that draw.
         seed_generator = torch.Generator(self._seed_source().device)
         write_state(seed_generator, self._seed_state)

@@ -84,6 +84,11 @@ class Replayed(Wrapper):
         for inner, stored in zip(self._inner_loaders, state["pools"], strict=True):
             inner.load_replay_state(stored)
 
+    def _check_generators(self, state: Mapping[str, Any]) -> None:
+        super()._check_generators(state)
+        for inner, stored in zip(self._inner_loaders, state["pools"], strict=True):
+            inner._check_workers_state(stored)
+
     def _abandon(self) -> None:
         for inner in self._inner_loaders:
             inner._abandon()
@@ -117,7 +122,7 @@ class Replayed(Wrapper):
         self._sources.open()
         for inner in self._inner_loaders:
             inner.return_to_opening()
-        log_replay(self._loader if self._dataset is None else self._dataset, self.position)
+        log_replay(self._replayed_source(), self._position)
         # Every batch in the log was handed over, so a replay skips them all.
         return self._generator_log.follow(self._start_batches, skip=self._generator_log.calls)
 

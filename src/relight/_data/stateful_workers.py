@@ -14,9 +14,19 @@ from typing import Any
 
 import torch
 
+from relight._data.generators import GLOBAL
+from relight._data.sample_digest import warn_of_other_samples
 from relight._data.worker_pool import WorkerJob, WorkerPool
 
 Mark = dict[str, Any]
+
+
+def check_marks(state: Mapping[str, Any]) -> None:
+    """Raises `ValueError` if a generator's state in the stored form of `StatefulWorkers` isn't valid."""
+    for mark in filter(None, state["marks"]):
+        for states in (mark.get("generators"), mark.get("opened_with")):
+            if states:
+                GLOBAL.check(states)
 
 
 @dataclass(frozen=True)
@@ -82,7 +92,11 @@ class StatefulJob(WorkerJob, ABC):
 
     @abstractmethod
     def mark(self) -> Mark:
-        """Returns this worker's state. A worker that has run out says so with a true value under `ended`."""
+        """Returns this worker's state.
+
+        A worker that has run out says so with a true value under `ended`. One that finds its place by a replay has a
+        digest of its samples under `digest`.
+        """
 
 
 class StatefulWorkers:
@@ -118,7 +132,10 @@ class StatefulWorkers:
         fetches = map(Fetch, count(self.taken), keys)
         replies = self._pool.run(chain(begins, idle, fetches), generator)
         receipts = list(islice(replies, len(begins) + len(idle)))
-        self._marks = [receipt.mark for receipt in receipts[: len(begins)]]
+        marks = [receipt.mark for receipt in receipts[: len(begins)]]
+        if self._midway and any(map(_gave_other_samples, self._marks, marks)):
+            warn_of_other_samples(self._pool.dataset)
+        self._marks = list(marks)
         self._midway = True
         self._restored = False
         return _Batches(self, replies)
@@ -141,11 +158,17 @@ class StatefulWorkers:
             self._marks = self._no_marks()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"marks": list(self._marks), "midway": self._midway, "taken": self.taken}
+        marks = [mark and dict(mark) for mark in self._marks]
+        # The first release refuses a mark with an entry that it doesn't know, so the digests are stored beside them.
+        digests = [mark.pop("digest", None) if mark else None for mark in marks]
+        return {"marks": marks, "digests": digests, "midway": self._midway, "taken": self.taken}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pool.stop()
         self._marks = list(state["marks"])
+        for worker, digest in enumerate(state.get("digests", ())):
+            if digest is not None:
+                self._marks[worker] = {**state["marks"][worker], "digest": digest}
         self._midway = state["midway"]
         self.taken = state["taken"]
         self._restored = True
@@ -171,6 +194,11 @@ class StatefulWorkers:
             worker_seed = None if seed is None else seed + worker
             tasks.append(Begin(mark, self._midway, epoch, worker_seed))
         return tasks
+
+
+def _gave_other_samples(before: Mark | None, replayed: Mark) -> bool:
+    """Whether a worker's replay differs from its pass. A checkpoint without a digest is no evidence of that."""
+    return before is not None and before.get("digest") not in (None, replayed.get("digest"))
 
 
 class _Batches(Iterator[Any]):

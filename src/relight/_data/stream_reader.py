@@ -4,7 +4,7 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch.utils.data
 
 from relight._data.generators import GLOBAL, derive_seed, seed_sample
 from relight._data.order_sources import has_state, tell_epoch
+from relight._data.sample_digest import add_to_digest
 from relight._data.stateful_workers import Begin, Mark, StatefulJob
 from relight._state.hf_datasets import forget_loaded_state, has_shuffle_buffer
 
@@ -52,6 +53,7 @@ class _Place:
         opening: The dataset's state when this pass opened, which is its last if the pass is shorter than a batch.
         opened_with: The global generators when this pass opened. It is empty if samples are seeded one by one.
         generators: A worker's global generators when the mark was made. It is empty in that case too.
+        digest: A digest of this pass's samples, for a dataset that can't seek. It is None until there is one.
     """
 
     state: Any = None
@@ -63,6 +65,7 @@ class _Place:
     opening: Any = None
     opened_with: list[bytes] = field(default_factory=list)
     generators: list[bytes] = field(default_factory=list)
+    digest: int | None = None
 
     def last_state(self) -> Any:
         """Returns the dataset's last state before the end of the pass, or None if the pass hasn't ended."""
@@ -169,7 +172,8 @@ class Streamer(StatefulJob):
             self._open_stream()
             for _ in range(place.since):
                 self._read_batch()
-        self._place = place
+        # The training process compares this with the digest that it holds.
+        self._place = replace(place, digest=self._place.digest)
 
     def _end_earlier_pass(self, state: Any) -> None:
         """Takes the dataset through the end of the pass before, so that it does whatever it does there.
@@ -198,6 +202,8 @@ class Streamer(StatefulJob):
             except StopIteration:
                 place.ended = True
                 break
+            if not self._can_seek:
+                place.digest = add_to_digest(place.digest or 0, samples[-1], position)
         if len(samples) < self._shortest_batch:
             return []
         self._seed_generators("collate", start)

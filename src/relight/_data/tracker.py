@@ -50,10 +50,17 @@ class Tracker(Replayed):
 
     def __iter__(self) -> Iterator[Any]:
         self._catch_up()
-        if self._begun:
-            # Accelerate doesn't count an abandoned pass, so the same epoch starts again.
-            self._start_epoch(self._epoch)
         return super().__iter__()
+
+    def skip(self, n: int) -> None:
+        """Passes over the next `n` batches, as `Loader.skip` does."""
+        self._catch_up()
+        joined = self._joined_pass()
+        if n > 0 and joined is not None and not self._opened and accelerate_internals.is_running(joined):
+            # This pass doesn't come through the tracker, and Accelerate counts its batches and its end.
+            n -= sum(1 for _ in itertools.islice(joined, n))
+            self._catch_up()
+        super().skip(n)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns the loader's place, with the rest of a pass that began before there was a tracker."""
@@ -75,6 +82,10 @@ class Tracker(Replayed):
         """The 0-based number of the current pass. It is Accelerate's count, which a `break` doesn't raise."""
         if not self._opened:
             self._catch_up()
+        return self._epoch
+
+    def _epoch_after_break(self) -> int:
+        # Accelerate doesn't count an abandoned pass, so the same epoch starts again.
         return self._epoch
 
     def _joined_pass(self) -> Iterator[Any] | None:

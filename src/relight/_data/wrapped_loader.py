@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
 from relight._data.generator_log import GeneratorLog
-from relight._data.generators import read_state, write_state
+from relight._data.generators import check_state, read_state, write_state
 from relight._data.loader import Loader
 from relight._data.order_sources import OrderSources
+from relight._data.setups import LENGTH
 from relight._data.worker_pool import require_order
 
 
@@ -29,12 +30,12 @@ class Wrapper(Loader):
     what the pass drew from those. The name of each subclass is stored in checkpoints, so it must stay.
     """
 
-    def __init__(self, loader: Any, *, checked: bool = False) -> None:
-        """`checked` says that the log follows a sampler's keys and not batches, so that it can check a replay."""
+    def __init__(self, loader: Any, *, logs_keys: bool = False) -> None:
+        """`logs_keys` says that the log follows a sampler's keys, and not batches."""
         super().__init__(loader)
         self._dataset: Any = getattr(loader, "dataset", None)
         self._sources = OrderSources(loader, self._dataset)
-        self._generator_log = GeneratorLog(self._sources.generators, checked=checked)
+        self._generator_log = GeneratorLog(self._sources.generators, self._replayed_source(), of_keys=logs_keys)
         # Accelerate's loaders keep a real one inside, and claim to be torch's themselves, which fools `isinstance`.
         self._torch_loaders: list[torch.utils.data.DataLoader[Any]] = [
             source for source in self._sources.all if issubclass(type(source), torch.utils.data.DataLoader)
@@ -66,7 +67,7 @@ class Wrapper(Loader):
                     train_on(batch)
         """
         super().set_epoch(epoch)
-        if self.position == 0:
+        if self._position == 0:
             self._sources.set_epoch(epoch)
 
     def _setup(self) -> dict[str, Any]:
@@ -77,9 +78,13 @@ class Wrapper(Loader):
             "the number of ranks": dist.get_world_size() if is_distributed else 1,
             "num_workers": sum(torch_loader.num_workers for torch_loader in self._torch_loaders),
             "batch_size": getattr(batch_sampler, "batch_size", None),
-            "the dataset's length": len(self._dataset) if self._is_map_style() else None,
+            LENGTH: len(self._dataset) if self._is_map_style() else None,
             "what it is made of": self._sources.describe(),
         }
+
+    def _replayed_source(self) -> object:
+        """Returns what a message about a replay names."""
+        return self._loader if self._dataset is None else self._dataset
 
     def _is_map_style(self) -> bool:
         return isinstance(self._dataset, Sized) and not isinstance(self._dataset, IterableDataset)
@@ -96,6 +101,20 @@ class Wrapper(Loader):
         self._sources.load_state_dict(state["parts"], opened=self._generator_log.calls > 0)
         for generator, stored in zip(self._sources.generators.own, state["generators"], strict=True):
             write_state(generator, stored)
+
+    def _check_generators(self, state: Mapping[str, Any]) -> None:
+        for generator, stored in zip(self._sources.generators.own, state["generators"], strict=True):
+            check_state(generator, stored)
+        self._generator_log.check(state["journal"])
+
+    def _must_wait_for_epoch(self, count: int) -> bool:
+        if not self._sources.have_epochs:
+            return False
+        try:
+            # A pass that is skipped whole is never seen, so its order doesn't matter.
+            return count <= len(self)
+        except TypeError:
+            return True
 
     def _rewind(self) -> None:
         self._sources.close()

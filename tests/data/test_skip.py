@@ -1,0 +1,120 @@
+"""`loader.skip`, for every kind of loader."""
+
+import itertools
+
+import pytest
+import torch
+from support.loading import Augmented, CountingStream, ShuffledStream, indices, rows, seed_all
+from torch.utils.data import DataLoader, DistributedSampler
+
+import relight
+
+
+class Subclass(DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
+class EpochStream(torch.utils.data.IterableDataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return iter(range(100 * self.epoch, 100 * self.epoch + 9))
+
+
+def prepared():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    accelerator.prepare(DataLoader(Augmented(9), 3, shuffle=True))
+    return relight.accelerate.state(accelerator)["loader"]
+
+
+# Each has three batches in an epoch.
+BUILDS = {
+    "ours": lambda: relight.DataLoader(Augmented(8), 3, shuffle=True),
+    "ours, sampler": lambda: relight.DataLoader(Augmented(9), 3, sampler=torch.utils.data.RandomSampler(range(9))),
+    "ours, stream": lambda: relight.DataLoader(ShuffledStream(9), 3),
+    "ours, stream with state": lambda: relight.DataLoader(CountingStream(9), 3),
+    "rebuilt": lambda: relight.resumable(DataLoader(Augmented(9), 3, True)),
+    "rebuilt, workers": lambda: relight.resumable(
+        DataLoader(Augmented(9), 3, True, num_workers=1, persistent_workers=True)
+    ),
+    "rebuilt, epochs": lambda: relight.resumable(
+        DataLoader(Augmented(18), 3, sampler=DistributedSampler(range(18), 2, 0))
+    ),
+    "replayed": lambda: relight.resumable(Subclass(Augmented(9), 3, True)),
+    "replayed, epochs": lambda: relight.resumable(DataLoader(EpochStream(), 3)),
+    "prepared": prepared,
+}
+
+
+def endless(loader):
+    while True:
+        loader.set_epoch(loader.epoch)
+        for batch in loader:
+            yield loader.epoch, loader.position, batch.tolist()
+
+
+def take(batches, count):
+    return list(itertools.islice(batches, count))
+
+
+@pytest.mark.parametrize("kind", BUILDS)
+def test_batches_after_a_skip_are_what_they_would_have_been_also_after_a_resume(kind, tmp_path):
+    seed_all(1)
+    unbroken = take(endless(BUILDS[kind]()), 12)
+    for taken, skipped in [(0, 2), (0, 3), (1, 1), (2, 2), (1, 7)]:
+        seed_all(1)
+        loader = BUILDS[kind]()
+        batches = endless(loader)
+        take(batches, taken)
+        loader.skip(skipped)
+        folder = tmp_path / f"{taken}-{skipped}"
+        relight.save({"loader": loader}, folder)
+        expected = unbroken[taken + skipped :][:4]
+        assert take(batches, 4) == expected
+        resumed = BUILDS[kind]()
+        restored = relight.restore({"loader": resumed}, folder, rng=True)
+        assert (restored.exact, restored.notes) == (True, [])
+        assert take(endless(resumed), 4) == expected
+
+
+def test_map_style_dataset_is_not_read_and_a_stream_only_once():
+    loader = relight.DataLoader(Augmented(10), 2)
+    loader.skip(13)
+    assert (loader.epoch, loader.position, loader.dataset.read) == (2, 3, [])
+    stream = relight.DataLoader(CountingStream(6), 2)
+    stream.skip(1)
+    stream.skip(1)
+    assert indices(stream) == [4, 5]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_skip_inside_a_loop_drops_what_the_workers_had_read_ahead(persistent):
+    loader = relight.DataLoader(Augmented(12), 2, num_workers=2, persistent_workers=persistent)
+    batches = iter(loader)
+    next(batches)
+    loader.skip(2)
+    assert rows(batches) == rows(relight.DataLoader(Augmented(12), 2))[3:]
+
+
+def test_skip_refuses_to_go_back_or_to_search_an_empty_loader():
+    with pytest.raises(ValueError, match="can't go back"):
+        relight.DataLoader(range(4)).skip(-1)
+    with pytest.raises(ValueError, match="no batch"):
+        relight.DataLoader([]).skip(1)
+
+
+def test_ranks_stay_in_step_although_one_has_no_sample_in_a_skipped_batch(ranks):
+    def work():
+        results = []
+        for pad in (True, False):
+            skipping, plain = (relight.DataLoader(Augmented(9), 2, shuffle=True, pad=pad) for _ in range(2))
+            skipping.skip(4)
+            plain.set_epoch(1)
+            results.append(rows(skipping) == rows(plain)[1:])
+        return results
+
+    assert ranks.run(2, work) == [[True, True]] * 2
