@@ -1,11 +1,8 @@
 """What a checkpoint says about its run: step, epoch, metrics, config and history."""
 
-import argparse
-import enum
 import numbers
 import operator
 import platform
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -15,11 +12,10 @@ import numpy as np
 import torch
 
 from relight._api.adapter_table import ADAPTERS
+from relight._api.plain_config import plain, without_nodes
 from relight._base import VERSION, tree_codec
-from relight._base.tree import MAX_DEPTH
 from relight._data import prepared_loader
-from relight._state import values
-from relight._state.capture import Captured, TensorEncoder
+from relight._state.capture import DECODERS, Captured, TensorEncoder
 from relight._state.component_graph import ComponentGraph, contents
 from relight._torch import optimizers
 from relight._torch.wrappers import torch_bases, unwrap
@@ -53,14 +49,14 @@ def epoch_of(state: Mapping[str, Any], given: int | None) -> int | None:
     if given is not None:
         return count(given, "epoch")
     loaders = prepared_loader.loaders_in(state)
-    return loaders[0].epoch if len(loaders) == 1 else None
+    return loaders[0]._epoch_to_resume_in() if len(loaders) == 1 else None
 
 
 def metrics_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
     """Checks the user's metrics, and returns them as Python numbers."""
     if not isinstance(metrics, Mapping | None):
         raise TypeError(f"metrics must be a dict of numbers, not {type(metrics).__name__}")
-    plain = {}
+    checked = {}
     for name, value in (metrics or {}).items():
         if isinstance(value, torch.Tensor | np.ndarray | np.generic) and value.shape in ((), (1,)):
             value = value.item()
@@ -69,42 +65,23 @@ def metrics_of(metrics: Mapping[str, Any] | None) -> dict[str, float]:
                 f"metrics must map names to numbers or 0-d tensors, but {name!r} is {tree_codec.describe(value)}"
             )
         if isinstance(value, int) and abs(value) < 1 << 63:
-            plain[name] = int(value)
+            checked[name] = int(value)
         else:
-            plain[name] = float(value)
-    return plain
+            checked[name] = float(value)
+    return checked
 
 
 def config_of(config: Any) -> Any:
     """The config as dicts, lists and plain values."""
-    plain = _plain(config)
-    if not isinstance(plain, dict | None):
-        raise TypeError(f"config must be a dict, Namespace, dataclass or OmegaConf, not {type(config).__name__}")
-    return plain
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf and omegaconf.OmegaConf.is_config(value):
-        try:
-            value = omegaconf.OmegaConf.to_container(value, resolve=True)
-        except omegaconf.errors.OmegaConfBaseException:
-            value = omegaconf.OmegaConf.to_container(value)
-    if depth > MAX_DEPTH:
-        return value
-    if isinstance(value, argparse.Namespace):
-        value = vars(value)
-    elif values.is_dataclass(value) or values.is_named_tuple(value):
-        value = values.fields_of(value)
-    elif isinstance(value, enum.Enum):
-        value = value.value
-    elif isinstance(value, torch.Tensor | np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {_plain(key, depth + 1): _plain(child, depth + 1) for key, child in value.items()}
-    if type(value) in (list, tuple, set, frozenset):
-        return type(value)(_plain(child, depth + 1) for child in value)
-    return value
+    encoded = encode_config(plain(config))
+    # This is the config as a reader will find it, so that the two can be compared.
+    stored = without_nodes(tree_codec.decode(msgspec.json.decode(encoded), DECODERS))
+    if not isinstance(stored, dict | None):
+        raise TypeError(
+            "config must be a dict, or an object with named fields such as a Namespace, a dataclass or a pydantic "
+            f"model, not {type(config).__name__}"
+        )
+    return stored
 
 
 def encode_config(config: Any) -> bytes:
@@ -119,13 +96,19 @@ def encode_config(config: Any) -> bytes:
 
 def config_differences(stored: Any, live: Any, path: str = "config") -> Iterator[str]:
     """A sentence for each setting that differs. Encodings are compared too, so that NaN equals NaN."""
+    return _differences(without_nodes(stored), live, path)
+
+
+def _differences(stored: Any, live: Any, path: str) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(live, dict):
+        # The first release stored only some of a transformers config, and the rest can't be said to have changed.
+        is_incomplete = "transformers_version" in stored and "model_type" in live.keys() - stored.keys()
         for key in stored | live:
             if key in stored and key in live:
-                yield from config_differences(stored[key], live[key], f"{path}/{key}")
+                yield from _differences(stored[key], live[key], f"{path}/{key}")
             elif key in stored:
                 yield f"{path}/{key}: stored {stored[key]!r}, and now absent"
-            else:
+            elif not is_incomplete:
                 yield f"{path}/{key}: not stored, and now {live[key]!r}"
     elif stored != live and encode_config(stored) != encode_config(live):
         yield f"{path}: stored {stored!r}, now {live!r}"
