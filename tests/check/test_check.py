@@ -166,6 +166,22 @@ LOSSES = {
     ),
     "a load that drops a key": ({"vars(self).update(state)": "self.shadow = state['shadow']"}, 4, "ema", "ema/updates"),
     "a plain loader": ({LOADER: PLAIN, ', "loader": loader': ""}, 4, "model", "plain torch DataLoader"),
+    "a batch drawn ahead": (
+        {"# set up": "ahead = torch.randn(4, 4)", "# train": "x = x + ahead; ahead = torch.randn(4, 4)"},
+        4,
+        "model",
+        "and ahead may hold one",
+    ),
+    "a batch loaded ahead": (
+        {
+            "for x, y in loader:": "batches = (b for _ in range(9) for b in loader); ahead = next(batches)\n"
+            "        for _ in range(40):",
+            "# train": "(x, y), ahead = ahead, next(batches)",
+        },
+        4,
+        "model",
+        "and ahead[0], ahead[1] may hold one",
+    ),
     "a loader": ({', "loader": loader': ""}, 4, "model", "loader (DataLoader)"),
     "an optimizer": ({'"optimizer": optimizer, ': ""}, 4, "model", "(Adam) changes in training"),
     "a scheduler": ({'"scheduler": scheduler, ': ""}, 4, "optimizer", "scheduler (StepLR)"),

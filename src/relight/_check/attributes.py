@@ -117,7 +117,7 @@ class _Search:
             return
         is_fingerprinted = in_state and kind == "component"
         digest = "" if is_fingerprinted else self._digest(value)
-        self.found.setdefault(path, Attribute(kind, digest, _shown(value), in_state))
+        self.found.setdefault(path, Attribute(kind, digest, _shown(value), in_state, _may_be_batch(value)))
 
     def _digest(self, value: object) -> str:
         """Returns a digest of `value`, or an empty string if it is too large or of a class that we can't read."""
@@ -167,6 +167,12 @@ def _kind(value: object) -> Kind | None:
     if generator.matches(value):
         return "generator"
     return None
+
+
+def _may_be_batch(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 0 and not value.requires_grad
+    return isinstance(value, np.ndarray) and value.ndim > 0
 
 
 def _children(value: object) -> Iterator[tuple[str, object]]:

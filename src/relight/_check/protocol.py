@@ -64,12 +64,14 @@ class Attribute(NamedTuple):
         digest: A digest of its value. It is empty if the value is too large, or is compared in another way.
         shown: A short form of the value, or the name of its class, for the user to read.
         in_state: Whether it was reached from a component, rather than from one of the script's variables.
+        may_be_batch: Whether it is a tensor or an array with dimensions that no gradient flows through.
     """
 
     kind: Kind
     digest: str
     shown: str
     in_state: bool
+    may_be_batch: bool
 
 
 class Opened(Struct, tag=True):

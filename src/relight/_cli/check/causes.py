@@ -9,6 +9,7 @@ from relight._cli.check.trace import Trace, Track
 
 _SEEDERS = {"python": "random.seed", "numpy": "numpy.random.seed"}
 _MAX_CAUSES = 6
+_MAX_NAMES = 4
 
 
 class _Loss(NamedTuple):
@@ -49,10 +50,13 @@ def of_lost_state(
         if stop in stopped_track.steps:
             causes += _causes_in_track(unbroken_track, stopped_track, resumed_track, stop, unseeded, ignore)
     likely = [cause for cause in causes if cause.is_likely]
-    return _few([cause.text for cause in likely or causes]) or [
-        "Something that the loop depends on may be outside the state, or be set again after resume(). Code that "
-        "follows maybe_save() or save() within a step is skipped by a resume, so call them last."
-    ]
+    texts = _few([cause.text for cause in likely or causes])
+    if not likely:
+        texts.append(
+            "Something that the loop depends on may be outside the state, or be set again after resume(). Code that "
+            "follows maybe_save() or save() within a step is skipped by a resume, so call them last."
+        )
+    return texts
 
 
 def of_later_trouble(unbroken: Trace, stopped: Trace, resumed: Trace, stop: int) -> list[str]:
@@ -106,6 +110,7 @@ def _causes_in_track(
     for loss in _losses(unbroken, stopped, resumed, stop):
         yield _Cause(_explain(loss), is_likely=_is_telling(loss))
     yield from _plain_loaders(at_stop)
+    yield from _prefetched_batches(unbroken, stopped, resumed, stop)
     if at_stop.has_gradients and not at_stop.updates:
         yield _Cause(
             f"Gradients were pending at step {stop}, in which no optimizer stepped. Count optimizer updates as "
@@ -137,6 +142,49 @@ def _plain_loaders(at_stop: Sighting) -> Iterator[_Cause]:
                 "relight.DataLoader or relight.resumable, and put it in the state."
             )
             yield _Cause(text, is_likely=not has_loader)
+
+
+def _prefetched_batches(unbroken: Track, stopped: Track, resumed: Track, stop: int) -> Iterator[_Cause]:
+    """Names the variables that may hold a batch which was fetched before the stop, for the step after it."""
+    at_stop = _attributes(stopped.steps[stop])
+    after_resume = _attributes(resumed.start)
+    later = _attributes(unbroken.first_after(stop))
+    lost = [
+        path
+        for path, attribute in at_stop.items()
+        if attribute.may_be_batch and not attribute.in_state and after_resume.get(path) != attribute
+    ]
+    # The surest sign is that the unbroken run hands the value on to another variable, as in `batch = next_batch`.
+    handed_on = {attribute.digest for path, attribute in later.items() if attribute != at_stop.get(path)}
+    sure = [path for path in lost if at_stop[path].digest and at_stop[path].digest in handed_on]
+    loader = _loader_that_runs_ahead(unbroken, stopped, resumed, stop)
+    # Any loop has its current batch in a variable, so the others are named only for a reason.
+    set_before_the_loop = [path for path in lost if path in after_resume]
+    resumed_later = _attributes(resumed.first_after(stop))
+    comes_out_otherwise = [path for path in lost if later.get(path) != resumed_later.get(path)]
+    suspects = sure or set_before_the_loop or comes_out_otherwise
+    advice = "Put it in the state, and fetch the first one only in a new run."
+    if suspects:
+        names = ", ".join(suspects[:_MAX_NAMES])
+        text = f"A batch that is fetched ahead of its step is lost in a resume, and {names} may hold one. {advice}"
+        yield _Cause(text, is_likely=bool(sure or loader))
+    if loader:
+        yield _Cause(f"{loader} is at another batch a step after the resume, as if the script had read one ahead.")
+
+
+def _loader_that_runs_ahead(unbroken: Track, stopped: Track, resumed: Track, stop: int) -> str | None:
+    """Returns the path of a loader that came back as it was, and has moved otherwise by the next step."""
+    unbroken_later, resumed_later = unbroken.first_after(stop), resumed.first_after(stop)
+    if not (resumed.start and unbroken_later and resumed_later) or unbroken_later.updates != resumed_later.updates:
+        return None
+    not_restored = differing_paths(stopped.steps[stop], resumed.start, ())
+    attributes = _attributes(stopped.steps[stop])
+    for path in differing_paths(unbroken_later, resumed_later, ()):
+        owner, _, field = path.rpartition("/")
+        is_loader = owner in attributes and attributes[owner].kind == "loader"
+        if is_loader and field == "position" and path not in not_restored:
+            return owner
+    return None
 
 
 def _attributes(sighting: Sighting | None) -> dict[str, Attribute]:
