@@ -1,13 +1,18 @@
-# The tests on other versions of torch. Each has an environment under .envs/, which is made on first use.
+# The tests on other versions of torch, Python and the other dependencies.
+# Each has an environment under .envs/, which is made on first use.
 
 OLDEST_TORCH := 2.9.1
 NEWEST_TORCH := 2.14.1
 TORCH_XLA := 2.9.0
+NEWEST_PYTHON := 3.14
+NEWEST_PYTHON_TORCH := 2.10.0
 OLDEST := $(CURDIR)/.envs/oldest
 NEWEST := $(CURDIR)/.envs/newest
+LOWEST := $(CURDIR)/.envs/lowest
+NEW_PYTHON := $(CURDIR)/.envs/python-$(NEWEST_PYTHON)
 TESTS ?= tests
 
-.PHONY: test-oldest test-newest test-xla
+.PHONY: test-oldest test-newest test-lowest test-newest-python test-xla
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest $(TESTS)
@@ -15,13 +20,19 @@ test-oldest: $(OLDEST)/.ready
 test-newest: $(NEWEST)/.ready
 	$(NEWEST)/bin/python -m pytest $(TESTS)
 
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/python -m pytest $(TESTS)
+
+test-newest-python: $(NEW_PYTHON)/.ready
+	$(NEW_PYTHON)/bin/python -m pytest $(TESTS)
+
 # torch_xla needs the libpython and the C++ runtime of that environment.
 test-xla: $(OLDEST)/.xla-ready
 	PYTHONPATH=$(OLDEST)/xla LD_LIBRARY_PATH=$(OLDEST)/lib PJRT_DEVICE=CPU TPU_SKIP_MDS_QUERY=1 \
 		sh -c '$(OLDEST)/bin/python -c "import torch_xla" && $(OLDEST)/bin/python -m pytest tests/xla'
 
-$(OLDEST)/bin/python:
-	micromamba create --yes --quiet --prefix $(OLDEST) --channel conda-forge \
+$(OLDEST)/bin/python $(LOWEST)/bin/python: %/bin/python:
+	micromamba create --yes --quiet --prefix $* --channel conda-forge \
 		python=3.11 'pip>=25.1' pytorch-cpu=$(OLDEST_TORCH)
 
 $(OLDEST)/.ready: pyproject.toml | $(OLDEST)/bin/python
@@ -39,4 +50,19 @@ $(NEWEST)/bin/python: | $(VENV)
 
 $(NEWEST)/.ready: pyproject.toml envs.mk | $(NEWEST)/bin/python
 	$(NEWEST)/bin/python -m pip install --quiet torch==$(NEWEST_TORCH) --editable . --group test
+	touch $@
+
+# The versions are lowered afterwards, because some of the tests' own tools declare that they need newer ones.
+$(LOWEST)/.ready: pyproject.toml tools/lowest_versions.py | $(LOWEST)/bin/python
+	$(LOWEST)/bin/python -m pip install --quiet torch==$(OLDEST_TORCH) --editable . --group test
+	$(LOWEST)/bin/python tools/lowest_versions.py > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(LOWEST)/lowest.txt
+	touch $@
+
+$(NEW_PYTHON)/bin/python:
+	micromamba create --yes --quiet --prefix $(NEW_PYTHON) --channel conda-forge \
+		python=$(NEWEST_PYTHON) 'pip>=25.1' pytorch-cpu=$(NEWEST_PYTHON_TORCH)
+
+$(NEW_PYTHON)/.ready: pyproject.toml | $(NEW_PYTHON)/bin/python
+	$(NEW_PYTHON)/bin/python -m pip install --quiet torch==$(NEWEST_PYTHON_TORCH) --editable . --group test
 	touch $@
