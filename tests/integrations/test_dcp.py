@@ -1,4 +1,5 @@
 import argparse
+import io
 
 import pytest
 import torch
@@ -199,3 +200,29 @@ def test_one_rank_s_failure_stops_all_and_publishes_nothing(ranks, tmp_path):
 
     ranks.run(2, run)
     assert not (tmp_path / "it").exists()
+
+
+@pytest.mark.parametrize("writer", [Writer, dcp.FileSystemWriter])
+def test_buffers_come_back_with_their_positions(tmp_path, writer):
+    buffer = io.BytesIO()
+    buffer.write(b"abc")
+    dcp.save({"log": buffer, "several": [io.BytesIO(b"de"), 1]}, storage_writer=writer(tmp_path))
+    state = {"log": io.BytesIO(), "several": []}
+    dcp.load(state, storage_reader=Reader(tmp_path))
+    assert (state["log"].getvalue(), state["log"].tell(), state["several"][0].read()) == (b"abc", 3, b"de")
+
+
+def test_without_overwrite_a_checkpoint_is_kept(tmp_path):
+    dcp.save({"step": 1}, storage_writer=Writer(tmp_path, overwrite=False))
+    with pytest.raises(CheckpointException, match="already exists"):
+        dcp.save({"step": 2}, storage_writer=Writer(tmp_path, overwrite=False))
+    assert relight.open(tmp_path).step == 1
+
+
+def test_storage_meta_tells_saves_and_loads_apart(tmp_path):
+    writer, reader = Writer(), Reader(tmp_path)
+    first, second = (dcp.save({"step": 1}, storage_writer=writer, checkpoint_id=tmp_path) for _ in range(2))
+    found = reader.read_metadata().storage_meta
+    assert first.storage_meta.save_id != second.storage_meta.save_id == writer.save_id == found.save_id
+    assert found.checkpoint_id == writer.storage_meta().checkpoint_id == tmp_path
+    assert found.load_id == reader.load_id != Reader(tmp_path).load_id

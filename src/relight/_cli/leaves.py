@@ -56,9 +56,9 @@ def leaves_of(value: Any, keys: Keys, per_rank: bool = False) -> Iterator[Leaf]:
     """
     if isinstance(value, np.ndarray):
         value = values.lower(value, "")
-    value = _built_if_numpy(value, keys)
+    value = _built_if_numpy(value)
     if isinstance(value, list | tuple | collections.deque):
-        items = [_built_if_numpy(item, keys) for item in value]
+        items = [_built_if_numpy(item) for item in value]
         if all(isinstance(item, _SCALARS) for item in items):
             yield Leaf(keys, items, per_rank)
             return
@@ -72,10 +72,10 @@ def leaves_of(value: Any, keys: Keys, per_rank: bool = False) -> Iterator[Leaf]:
         yield from leaves_of(child, child_keys, per_rank)
 
 
-def _built_if_numpy(value: Any, keys: Keys) -> Any:
+def _built_if_numpy(value: Any) -> Any:
     """Our format takes NumPy's scalars and dtypes apart, and a pickle's come whole."""
     if isinstance(value, Node) and value.kind in ("npscalar", "npdtype"):
-        return values.build(value, None, str(keys[0]))
+        return values.build(value, None, "A checkpoint")
     return value
 
 
@@ -114,6 +114,10 @@ def describe(value: object, limit: int = 60) -> str:
 
 def canonical(value: object) -> str:
     """Returns text that two values share only if they are equal. NaN equals itself, and 1 doesn't equal True."""
+    value = _built_if_numpy(value)
+    if type(value) is tuple:
+        items = ", ".join(map(canonical, value))
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, list):
         return f"[{', '.join(map(canonical, value))}]"
     if isinstance(value, set | frozenset):

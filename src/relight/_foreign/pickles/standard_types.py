@@ -23,7 +23,8 @@ _FACTORIES = {
 
 def module_versions(metadata: dict[Any, Any]) -> collections.OrderedDict[str, dict[str, Any]]:
     """Returns a copy of a state dict's `_metadata` that keeps only the scalars of each module."""
-    versions = collections.OrderedDict[str, dict[str, Any]]()
+    # Calling the subscripted class would leave it as an attribute, which an export would then pickle.
+    versions: collections.OrderedDict[str, dict[str, Any]] = collections.OrderedDict()
     for path, entry in metadata.items():
         if type(path) is str and isinstance(entry, dict):
             versions[path] = {

@@ -17,7 +17,12 @@ _CONFIG_KEYS = ("config", "cfg", "args", "hparams", "hyper_parameters")
 _WORD = re.compile(r"[A-Z]?[a-z0-9]+|[A-Z]+|[^\x00-\x7f]+")  # of snake_case or camelCase, or a run that isn't ASCII
 # The keys by which a file that holds nothing but one of these states is known. Any one of the sets will do.
 _LONE_STATES = {
-    "scheduler": ({"last_epoch", "base_lrs"}, {"last_epoch", "_last_lr"}, {"_schedulers"}, {"last_epoch", "patience"}),
+    "scheduler": (
+        {"last_epoch", "base_lrs"},
+        {"last_epoch", "_last_lr"},
+        {"_schedulers"},
+        {"num_bad_epochs", "best", "cooldown_counter"},
+    ),
     "scaler": ({"scale", "growth_factor", "backoff_factor", "growth_interval"},),
 }
 
