@@ -27,6 +27,7 @@ from relight._base.checksums import BLOCK_SIZE, DIGEST_SIZE, digest
 from relight._base.tree import Node, walk
 from relight._native import agreement, commits, committer, partitioner, schema, stager
 from relight._native.file_packer import pack
+from relight._native.ledger import Ledger
 from relight._native.reader import NativeSource
 from relight._ranks.world import group_ranks
 from relight._source.metadata import GENERATORS
@@ -139,11 +140,11 @@ def save(folder, size):
         data_files += len(files)
     assert not first.decide_on_distinct("every", reports, agreement.judge_digests)
 
-    receipts = first.decide("every", receipts, lambda sent: dict(enumerate(map(committer.Receipt._make, sent))))
-    staged = stager.Staged([], None, {}, holders, plan.layout, False)
-    with folder.lock() as lock, first.working("every"):
-        to = committer.Destination(folder=folder, leaders=[0] * size, lock=lock, attempt=attempt, sequence=1)
-        commit = committer.publish_root(staged, label, to, receipts)
+    receipts = first.decide("every", receipts, lambda sent: [committer.Receipt(*each) for each in sent])
+    staged = stager.Staged([], None, None, {}, holders, plan.layout, False)
+    with contextlib.closing(Ledger(folder, folder.child, None)) as ledger, first.working("every"):
+        to = committer.Destination(folder=folder, leaders=[0] * size, ledger=ledger, attempt=attempt, sequence=1)
+        commit = committer.publish_root(staged, label, to, receipts, 0)
     assert 0 < commit.root.size - 12 * sum(map(math.prod, shapes().values())) < size << 20
     return {
         "first save, s": first.seconds.total(),

@@ -5,6 +5,8 @@ import os
 import threading
 from pathlib import Path
 
+import torch
+
 import relight
 
 
@@ -67,3 +69,18 @@ def before_publishing(monkeypatch, action):
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", publish)
+
+
+def stamped_run(run, numbers, **options):
+    """Resumes a run and saves these steps, each with its own number in `w`. A dict gives each step a loss too."""
+    state = {"w": torch.zeros(100)}
+    with relight.Checkpointer(run, state, signals=(), **options) as checkpointer:
+        checkpointer.resume()
+        for step in numbers:
+            state["w"].fill_(step)
+            checkpointer.save(step, metrics={"loss": numbers[step]} if isinstance(numbers, dict) else None)
+
+
+def stamps(run):
+    """The number that each checkpoint of a `stamped_run` really holds."""
+    return [int(checkpoint.read("w")[0]) for checkpoint in relight.list_checkpoints(run)]

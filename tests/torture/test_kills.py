@@ -31,7 +31,7 @@ CAMPAIGNS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Resumed .* but not exactly")
+@pytest.mark.filterwarnings("ignore:Resumed .* but not exactly", "ignore:.*kill in a run.s first save")
 @pytest.mark.parametrize("name", CAMPAIGNS)
 def test_kill_loses_nothing_that_was_durable(tmp_path, request, scale, ranks, name):
     kills, store, n, victim, options, mirror = CAMPAIGNS[name]

@@ -130,6 +130,12 @@ def list_checkpoints(directory: Location, *, storage_options: StorageOptions = N
     return [Checkpoint(commit) for commit in found.commits]
 
 
+def commit_of(checkpoint: Checkpoint) -> Commit:
+    """The root behind one of our own checkpoints."""
+    assert isinstance(checkpoint._found, Commit)
+    return checkpoint._found
+
+
 def find(path: Location, storage_options: StorageOptions = None) -> "Commit | Source":
     """The checkpoint that `path` means: a `Commit` if it is ours, and otherwise an opened `Source`."""
     if isinstance(path, Checkpoint):

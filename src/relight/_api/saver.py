@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -94,11 +95,12 @@ class Saver:
     """Takes one save after another from live state to a durable commit.
 
     With `settings.snapshot`, `save` returns once the state has been copied, and a save thread does the writing. Work
-    in the background runs in the order in which it was asked for. Its errors are raised by `wait`, or by the next call.
+    in the background runs in the order in which it was asked for. Its errors are raised by `wait`, or by the first
+    call that comes after it has all ended.
 
     The training thread calls every method, and owns the queue, the stagers and the cache. The thread that is writing
     replaces `_costs` and `_earlier`, each in one assignment. Code that a target runs on that thread may call `wait`,
-    which then returns at once. Any thread may call `wait_snapshot`.
+    which then returns at once. Any thread may call `wait_snapshot` and `join`.
 
     Args:
         snapshots: How many snapshots may be in memory at once. A further one is made only when the others are busy.
@@ -110,6 +112,7 @@ class Saver:
         self._cache = EncodingCache()
         self._queue: list[_Queued] = []
         self._overlap: Overlap | None = None
+        self._pid = os.getpid()
         self._step_hook: RemovableHandle | None = None
         self._costs = Costs()
         self._earlier: list[EarlierFile] = []
@@ -143,13 +146,19 @@ class Saver:
             destination = target.reserve(request.label, meeting)
             try:
                 staged = stager.stage(captured, meeting, destination.leaders, request.source)
+                write = _Write(staged, request.label, target, destination, meeting)
+                if staged.is_snapshot:
+                    task = self._queue_write(write, stager, request.began)
+                else:
+                    self.wait()
             except BaseException:
                 target.abort()
                 raise
             del captured  # Its thousands of small objects are cheaper to free before the collector runs again.
-        write = _Write(staged, request.label, target, destination, meeting)
-        if self._settings.snapshot:
-            self._write_in_background(write, stager, request.began)
+        if staged.is_snapshot:
+            task.start()
+            self._pid = os.getpid()
+            self._overlap = staged.overlap
         else:
             self._write(write, lambda: time.perf_counter() - request.began)
 
@@ -166,7 +175,7 @@ class Saver:
             previous.wait()
             action()
 
-        self._enqueue(work, location, None)
+        self._enqueue(work, location, None).start()
 
     def link_to(self, source: Source, rank: int) -> None:
         """Lets the next incremental save link to the files of a checkpoint that has just been restored."""
@@ -175,8 +184,15 @@ class Saver:
 
     def wait_snapshot(self) -> None:
         """Returns once the last save has copied everything, including what `overlap` put off."""
-        if overlap := self._overlap:
+        overlap = self._overlap
+        if overlap and os.getpid() == self._pid:  # A forked child has no save thread to wait for.
             overlap.wait()
+
+    def join(self) -> None:
+        """Returns once the work that is queued has ended, and leaves its error for `wait`."""
+        queue = self._queue
+        if queue and not self.is_inside_save:
+            queue[-1].task.join()
 
     def wait(self) -> None:
         """Returns once all queued work is done, or raises its error."""
@@ -200,10 +216,11 @@ class Saver:
 
     def _free_stager(self, location: str) -> Stager:
         """The first stager that no queued write reads from. It waits if there is none, or if `location` is busy."""
-        unfinished = [queued for queued in self._queue if not queued.task.done]
-        free = [stager for stager in self._stagers if all(queued.stager is not stager for queued in unfinished)]
-        if free and unfinished and all(queued.location != location for queued in unfinished):
-            return free[0]
+        while unfinished := [queued for queued in self._queue if not queued.task.done]:
+            free = [stager for stager in self._stagers if all(queued.stager is not stager for queued in unfinished)]
+            if free and all(queued.location != location for queued in unfinished):
+                return free[0]
+            unfinished[0].task.join()
         self.wait()
         return self._stagers[0]
 
@@ -212,7 +229,7 @@ class Saver:
             return capture(request.components, ADAPTERS)
         return capture_run(request.components, ADAPTERS, meeting.world, request.only, request.gradients, self._cache)
 
-    def _write_in_background(self, write: _Write, stager: Stager, began: float) -> None:
+    def _queue_write(self, write: _Write, stager: Stager, began: float) -> Task:
         if write.staged.overlap and not self._step_hook:
             self._step_hook = register_optimizer_step_pre_hook(lambda *_: self.wait_snapshot())
         previous = self._queue[-1].task if self._queue else None
@@ -229,14 +246,14 @@ class Saver:
                     logger.error("Saving %s failed: %s", write.destination.folder, error)
                     raise
 
-        self._enqueue(work, write.target.location, stager)
-        self._overlap = write.staged.overlap
+        return self._enqueue(work, write.target.location, stager)
 
-    def _enqueue(self, work: Callable[[], None], location: str, stager: Stager | None) -> None:
+    def _enqueue(self, work: Callable[[], None], location: str, stager: Stager | None) -> Task:
+        """Queues a task, which the caller starts. If a Ctrl-C comes in between, `wait` runs it."""
         task = Task(work, "relight-save")
         unfinished = [queued for queued in self._queue if not queued.task.done]
         self._queue = [*unfinished, _Queued(task, location, stager)]
-        task.start()
+        return task
 
     def _write(self, write: _Write, stall: Callable[[], float]) -> None:
         staged, label, target, destination, meeting = write

@@ -3,12 +3,14 @@
 import contextlib
 
 from relight._base.errors import RunConflictError, StorageError
-from relight._native import commits, schema
+from relight._native import commits, deleter, schema
 from relight._native.commits import Commit
 from relight._native.committer import Destination, Label
+from relight._native.deletion_planner import plan_deletions
+from relight._native.ledger import Ledger
 from relight._native.topology import find_leaders
 from relight._ranks.world import Meeting
-from relight._storage import Folder, Lock
+from relight._storage import Folder
 
 
 class SingleFolder:
@@ -16,7 +18,8 @@ class SingleFolder:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._lock: Lock | None = None
+        self._ledger: Ledger | None = None
+        self._root: bytes | None = None  # as this writer last saw it
         self._cleanup = contextlib.ExitStack()
 
     @property
@@ -30,16 +33,27 @@ class SingleFolder:
         except BaseException:
             self.abort()
             raise
-        return Destination(folder=self._folder, leaders=leaders, lock=self._lock, attempt=attempt, sequence=sequence)
+        return Destination(
+            folder=self._folder, leaders=leaders, ledger=self._ledger, attempt=attempt, sequence=sequence
+        )
 
     def finish(self, published: Commit | None) -> None:
         with self._cleanup:
             if published:
-                with contextlib.suppress(StorageError):  # The checkpoint is durable, and the next save tries again.
-                    commits.clear(self._folder, [published.root.attempt])
+                self._root = published.data
+                # The checkpoint is durable. If the old files can't be cleared, the next writer here tries again.
+                with contextlib.suppress(StorageError, RunConflictError):
+                    self._clear()
 
     def abort(self) -> None:
         self._cleanup.close()
+
+    def remove(self) -> None:
+        """Deletes the checkpoint, unless its root is damaged."""
+        with self._cleanup:
+            self._cleanup.callback(self._folder.delete_if_empty)
+            self._lock()
+            self._clear(root_too=True)
 
     def _claim(self) -> tuple[str, int]:
         """Locks the folder and clears its debris. Returns the attempt and the sequence number for its next commit."""
@@ -48,18 +62,37 @@ class SingleFolder:
         _refuse_if_occupied(folder, is_file=entry is not None and not entry.is_folder)
         if entry is None:  # Locking makes the folder, and a failed save shouldn't leave it behind.
             self._cleanup.callback(folder.delete_if_empty)
-        self._lock = self._cleanup.enter_context(folder.lock())
+        ledger = self._lock()
+        self._clear()  # Otherwise each killed overwrite would take more of the disk.
 
+        attempt = schema.new_attempt()
         earlier = []
-        old = commits.find_commit(folder)
-        if old is None:
-            commits.clear(folder)
-        elif isinstance(old, Commit):
-            commits.clear_around(old)  # Otherwise each killed overwrite would take more of the disk.
-            earlier.append(old)
+        if self._root is not None:
+            ledger.announce_replacement(folder.name, attempt)
+            if isinstance(old := commits.find_commit(folder), Commit):
+                earlier.append(old)
         if schema.step_of(folder.name) is not None:  # A folder that is named as a step follows its neighbours.
             earlier += commits.scan(folder.parent()).commits
-        return schema.new_attempt(), 1 + max((commit.root.sequence for commit in earlier), default=0)
+        return attempt, 1 + max((commit.root.sequence for commit in earlier), default=0)
+
+    def _lock(self) -> Ledger:
+        self._ledger = Ledger(self._folder, lambda _: self._folder, self._require_undisturbed)
+        self._cleanup.callback(self._ledger.close)
+        self._root = commits.root_bytes(self._folder)
+        return self._ledger
+
+    def _require_undisturbed(self) -> None:
+        if commits.root_bytes(self._folder) != self._root:
+            raise RunConflictError(f"Another process wrote {self._folder} meanwhile. Give each its own folder.")
+
+    def _clear(self, root_too: bool = False) -> None:
+        assert self._ledger
+        listing = deleter.look_at(self._folder, is_step=False)
+        unwanted = [(listing.name, listing.attempt)] if root_too and listing.attempt else []
+        plan = plan_deletions([listing], unwanted=unwanted, failed=self._ledger.unfinished)
+        plan = [deletion for deletion in plan if deletion.files or deletion.root]  # The lock keeps the folder in use.
+        for error in deleter.carry_out(plan, self._ledger).values():
+            raise error
 
 
 def _refuse_if_occupied(folder: Folder, is_file: bool) -> None:

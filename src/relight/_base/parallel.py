@@ -39,13 +39,17 @@ class Task:
     def done(self) -> bool:
         return self._done.is_set()
 
-    def wait(self) -> None:
-        """Returns when the work has ended. If the work failed, the first call raises its error."""
+    def join(self) -> None:
+        """Returns when the work has ended, and leaves its error for `wait`. Any thread may call it."""
         if not self._started:
             self._run()  # `start` was interrupted or never called, so no thread may be coming for the work.
         self._done.wait()
         if self._thread.is_alive():
             self._thread.join()
+
+    def wait(self) -> None:
+        """Returns when the work has ended. If the work failed, the first call raises its error."""
+        self.join()
         if self._error:
             try:
                 raise self._error

@@ -38,6 +38,7 @@ class Listed:
     newest: bool = False  # whether a resume would take this one
     partial: bool = False
     set_aside: bool = False  # whether a roll-back has passed over it
+    non_finite: bool = False  # whether some of its parameters are NaN or infinite
     problem: str | None = None  # why it counts as corrupt
 
 
@@ -102,11 +103,10 @@ def _of_commit(commit: Commit) -> Listed | None:
     """Describes a commit and checks the size of its files. Returns None if it has been pruned since it was found."""
     root = commit.root
     folder = commit.folder
-    replaced = schema.replaced_name(root.attempt)
-    entries = folder.entries().items()
-    size = sum(entry.size for name, entry in entries if schema.attempt_of(name) == root.attempt and name != replaced)
+    size = commits.size_of_files(folder, root.attempt)
     listed = Listed(folder.location, commit, root.step, root.epoch, root.time, size, commit.metrics)
     listed.partial = root.partial
+    listed.non_finite = bool(root.non_finite)
     if size != root.size:
         if not commit.is_current():
             return None

@@ -55,8 +55,14 @@ def _name(item: Listed) -> str:
 
 
 def _marks(item: Listed) -> Styled:
-    marks = {"corrupt": item.problem, "newest": item.newest, "partial": item.partial, "set aside": item.set_aside}
+    marks = {
+        "corrupt": item.problem,
+        "newest": item.newest,
+        "partial": item.partial,
+        "set aside": item.set_aside,
+        "non-finite": item.non_finite,
+    }
     text = ", ".join(mark for mark, applies in marks.items() if applies)
-    if item.problem:
+    if item.problem or item.non_finite:
         return Styled(text, "red")
     return Styled(text, "green" if item.newest else "yellow")

@@ -1,21 +1,29 @@
 """`relight prune`: deletes the checkpoints of a run that no policy keeps, and the debris of unfinished saves."""
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from relight._base.errors import CheckpointNotFoundError
+from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
+from relight._base.text import shorten
 from relight._cli import listing, terminal, units
 from relight._cli.terminal import Exit
-from relight._native import commits
+from relight._native import commits, deleter, schema
 from relight._native.commits import Commit, Scan
+from relight._native.deletion_planner import Deletion, plan_deletions
+from relight._native.ledger import Ledger
+from relight._native.lineage import Lineage
 from relight._run import retention
+from relight._run.resume_candidates import looks_like_a_run
+from relight._run.run_view import RunView
 from relight._storage import LOCK, Folder, locate
 
 
 class PrunePlan(NamedTuple):
     """What a prune removes from a run, and the paths of the checkpoints that it leaves."""
 
+    deletions: list[Deletion]
     removed: list[Commit]
     kept: list[str]
     debris: dict[str, int]  # sizes by path
@@ -52,20 +60,28 @@ def prune(run: Folder, policies: Sequence[retention.Policy], dry_run: bool) -> P
         if run.stat(LOCK):
             terminal.complain("warning", f"{run} has a lock file. If its writer is alive, prune will refuse.")
         return _plan(run, scan, policies)
-    with run.lock() as lock:
+    ledger = Ledger(run, run.child, lambda: _refuse_lost_lock(run))
+    try:
         scan = commits.scan(run)  # A writer may have changed the run before the lock was taken.
-        plan = _plan(run, scan, policies)
-        with terminal.counting("Deleting", len(plan.removed)) as move_to:
-            commits.sweep(scan)
-            for done, commit in enumerate(plan.removed, 1):
-                lock.check()
-                commits.remove(commit)
-                move_to(done)
+        plan = _plan(run, scan, policies, ledger.condemned)
+        with terminal.counting("Deleting", len(plan.deletions)) as move_to:
+            done = itertools.count(1)
+            failures = deleter.carry_out(plan.deletions, ledger, lambda _: move_to(next(done)))
+    finally:
+        ledger.close()
+    if failures:
+        raise StorageError(f"The rest was pruned, but not all: {shorten(failures.values(), 3, ' ')}")
     return plan
+
+
+def _refuse_lost_lock(run: Folder) -> None:
+    raise RunConflictError(f"Another process has been writing {run}, so the prune stopped. Run it again.")
 
 
 def _check_is_run(run: Folder, scan: Scan) -> None:
     """Raises unless the folder shows some sign of being a run, or is empty."""
+    if not (scan.commits or scan.unreadable) and len(rootless := commits.with_our_files(scan.rootless)) > 1:
+        raise RunConflictError(looks_like_a_run(str(run), [str(folder) for folder in rootless]))
     if scan.commits or scan.unreadable or scan.rootless or run.stat(LOCK):
         return
     if commits.is_checkpoint(run):
@@ -74,15 +90,25 @@ def _check_is_run(run: Folder, scan: Scan) -> None:
         raise CheckpointNotFoundError(f"There is no run of relight's at {run}. Check the path.")
 
 
-def _plan(run: Folder, scan: Scan, policies: Sequence[retention.Policy]) -> PrunePlan:
+def _plan(
+    run: Folder, scan: Scan, policies: Sequence[retention.Policy], condemned: Collection[tuple[str, str]] = ()
+) -> PrunePlan:
+    """`condemned` are the folders and attempts that a superseded writer may yet delete."""
     _check_metrics(run, scan, policies)
     listed = listing.of_run(run, scan)
     # Policies see only sound checkpoints, so that one that lacks files is never kept in place of one that is whole.
     sound = [item.found for item in listed if isinstance(item.found, Commit) and not item.problem]
-    removed = retention.unwanted(scan._replace(commits=sound), policies)
+    sound = [commit for commit in sound if (commit.folder.name, commit.root.attempt) not in condemned]
+    view = RunView.of([sound], Lineage(set_aside=scan.set_aside))
+    unwanted = {(commit.folder.name, commit.root.attempt) for commit in retention.judge(view, 0, policies).unwanted}
+
+    folders = [*scan.rootless, *(commit.folder for commit in scan.commits)]
+    deletions = plan_deletions(map(deleter.look_at, folders), unwanted=unwanted)
+    going = {deletion.folder for deletion in deletions if deletion.root}
+    removed = [commit for commit in scan.commits if commit.folder.name in going]
     removed_paths = {commit.folder.location for commit in removed}
     kept = [item.path for item in listed if item.path not in removed_paths]
-    return PrunePlan(removed, kept, _debris_sizes(scan))
+    return PrunePlan(deletions, removed, kept, _debris_sizes(run, deletions))
 
 
 def _check_metrics(run: Folder, scan: Scan, policies: Sequence[retention.Policy]) -> None:
@@ -96,22 +122,15 @@ def _check_metrics(run: Folder, scan: Scan, policies: Sequence[retention.Policy]
             raise ValueError(f"No checkpoint of {run} has the metric {policy.metric!r}; they have {known}.")
 
 
-def _debris_sizes(scan: Scan) -> dict[str, int]:
-    """Returns the size of each of our files that belongs to no commit, by its path."""
-    sizes: dict[str, int] = {}
-    for folder in scan.rootless:
-        sizes |= _debris_in(folder, ())
-    for commit in scan.commits:
-        sizes |= _debris_in(commit.folder, (commit.root.attempt,))
-    return sizes
-
-
-def _debris_in(folder: Folder, committed_attempts: tuple[str, ...]) -> dict[str, int]:
+def _debris_sizes(run: Folder, deletions: Sequence[Deletion]) -> dict[str, int]:
+    """Returns the size of each file that is to go and belongs to no checkpoint, by its path."""
     sizes = {}
-    for name in commits.debris(folder, committed_attempts):
-        entry = folder.stat(name)
-        if entry:
-            sizes[folder.path_of(name)] = entry.size
+    for deletion in deletions:
+        folder = run.child(deletion.folder)
+        for name in deletion.files:
+            is_debris = deletion.root is None or schema.attempt_of(name) != deletion.root
+            if is_debris and (entry := folder.stat(name)):
+                sizes[folder.path_of(name)] = entry.size
     return sizes
 
 

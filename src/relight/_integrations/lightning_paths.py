@@ -61,10 +61,7 @@ def remove(folder: Folder) -> None:
     if _is_file_or_link(folder) or (entry and not entry.is_folder):
         folder.parent().delete([folder.name])
     elif commits.is_checkpoint(folder):
-        with folder.lock():
-            if isinstance(commit := commits.find_commit(folder), Commit):
-                commits.remove(commit)
-        folder.delete_if_empty()
+        SingleFolder(folder).remove()
 
 
 def whole(folder: Folder) -> Folder:

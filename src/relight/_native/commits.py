@@ -1,16 +1,23 @@
-"""The commit protocol, as far as it needs no tensors: which checkpoints exist, in what order, and how one goes away."""
+"""The commit protocol, as far as it needs no tensors: which checkpoints exist, and in what order."""
 
 import contextlib
 import dataclasses
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from relight._base.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, UnsupportedValueError
+from relight._base.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    RunConflictError,
+    UnsupportedValueError,
+)
 from relight._base.parallel import run_each
 from relight._native import schema
+from relight._native.lineage import Lineage
 from relight._native.schema import ROOT, Root
 from relight._storage import LOCK, PENDING, Folder
+from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 
 
@@ -26,6 +33,10 @@ class Commit:
     @property
     def metrics(self) -> dict[str, float]:
         return {name: float(value) if isinstance(value, str) else value for name, value in self.root.metrics.items()}
+
+    def order(self) -> tuple[int, float]:
+        """Its place in the order of commits. Only writers that didn't know of each other share a sequence number."""
+        return self.root.sequence, self.root.time
 
     def is_current(self) -> bool:
         """Whether it is still there, and has been neither pruned nor replaced."""
@@ -84,6 +95,21 @@ def publish(folder: Folder, root: Root, replacing: bytes | None) -> Commit:
     return Commit(folder, root, data)
 
 
+def publish_as_owner(folder: Folder, root: Root, check_lock: Callable[[], None]) -> Commit:
+    """Publishes `root` over whatever is there, as long as `check_lock` passes."""
+    try:
+        return _publish_checked(folder, root, check_lock)
+    except RunConflictError:
+        # If the lock is still ours, it was a superseded writer's last act that got in between.
+        return _publish_checked(folder, root, check_lock)
+
+
+def _publish_checked(folder: Folder, root: Root, check_lock: Callable[[], None]) -> Commit:
+    replacing = root_bytes(folder)
+    check_lock()  # After the read, so that what gets replaced can't be a successor's root.
+    return publish(folder, root, replacing)
+
+
 def find_commit(folder: Folder) -> Commit | Unreadable | None:
     """Like `read_commit`, but a missing or damaged root is a result and not an error."""
     try:
@@ -97,7 +123,7 @@ def find_commit(folder: Folder) -> Commit | Unreadable | None:
 def scan(run: Folder) -> Scan:
     """Reads the root of each step folder. It needs no lock."""
     threads = 1 if isinstance(run, LocalFolder) else run.threads  # Small local reads only fight for the GIL.
-    names = _step_folders(run)
+    names, dangling = _step_folders(run)
     while True:
         folders = [run.child(name) for name in names]
         found = run_each(lambda folder, _: find_commit(folder), folders, threads)
@@ -106,22 +132,24 @@ def scan(run: Folder) -> Scan:
             break
         # A folder with no root may have been pruned a moment ago, for a successor that this pass has missed.
         listed = names
-        names = _step_folders(run)
+        names, dangling = _step_folders(run)
         if names == listed and not any(map(find_commit, rootless)):
             break
     commits = [commit for commit in found if isinstance(commit, Commit)]
-    commits.sort(key=lambda commit: (commit.root.sequence, commit.root.time))
-    return Scan(
-        commits,
-        [commit for commit in found if isinstance(commit, Unreadable)],
-        rootless,
-        frozenset(commits[-1].root.set_aside if commits else ()),
-    )
+    commits.sort(key=Commit.order)
+    unreadable = [commit for commit in found if isinstance(commit, Unreadable)]
+    for folder in map(run.child, dangling):
+        error = CorruptCheckpointError(f"{folder} is a link that leads nowhere. Mount its target, or delete the link.")
+        unreadable.append(Unreadable(folder, error))
+    lineage = Lineage.of(commits[-1].root) if commits else Lineage()
+    set_aside = frozenset(commit.root.attempt for commit in commits if lineage.excludes_root(commit.root))
+    return Scan(commits, unreadable, rootless, set_aside)
 
 
-def _step_folders(run: Folder) -> list[str]:
-    entries = run.entries()
-    return sorted(name for name, entry in entries.items() if entry.is_folder and schema.step_of(name) is not None)
+def _step_folders(run: Folder) -> tuple[list[str], list[str]]:
+    """The names of the step folders, and of the links with such a name that lead nowhere."""
+    steps = sorted((name, entry) for name, entry in run.entries().items() if schema.step_of(name) is not None)
+    return [name for name, entry in steps if entry.is_folder], [name for name, entry in steps if entry.is_dangling]
 
 
 def replaced_by(commit: Commit) -> Iterator[Commit]:
@@ -133,6 +161,13 @@ def replaced_by(commit: Commit) -> Iterator[Commit]:
                 yield read_commit(commit.folder, name)
 
 
+def size_of_files(folder: Folder, attempt: str) -> int:
+    """The bytes that an attempt's indexes and data files have. In a whole checkpoint, that is its root's `size`."""
+    entries = folder.entries()
+    entries.pop(schema.replaced_name(attempt), None)
+    return sum(entry.size for name, entry in entries.items() if schema.attempt_of(name) == attempt)
+
+
 def is_checkpoint(folder: Folder) -> bool:
     """Whether `folder` has a root of ours, sound or not, rather than someone else's file of that name."""
     entry = folder.stat(ROOT)
@@ -141,67 +176,15 @@ def is_checkpoint(folder: Folder) -> bool:
     return b'"relight"' in folder.read(ROOT, 64) or any(map(schema.attempt_of, folder.entries()))
 
 
+def with_our_files(folders: Iterable[Folder]) -> list[Folder]:
+    """Those of the folders in which some save has left a file."""
+    return [folder for folder in folders if any(map(schema.attempt_of, folder.entries()))]
+
+
 def holds_only_ours(folder: Folder) -> bool:
-    """Whether `folder` is empty, but for what a save that never published may have left."""
-    return all(name in (LOCK, ROOT + PENDING) or schema.attempt_of(name) for name in folder.entries())
-
-
-def debris(folder: Folder, kept: Collection[str]) -> list[str]:
-    """The files in a step folder that are ours and belong to none of the `kept` attempts."""
-    return [
-        name
-        for name, entry in folder.entries().items()
-        if not entry.is_folder and (name == ROOT + PENDING or schema.attempt_of(name) not in (None, *kept))
-    ]
-
-
-def clear(folder: Folder, kept: Collection[str] = ()) -> None:
-    """Deletes debris, and the folder too if nothing is kept. The caller must own the lock."""
-    if names := debris(folder, kept):
-        folder.delete(names)
-    if not kept:
-        folder.delete_if_empty()
-
-
-def remove(commit: Commit) -> None:
-    """Deletes a checkpoint. The caller must own the lock."""
-    # The root goes first, and durably: no power cut may leave a root whose data is gone.
-    commit.folder.delete([ROOT])
-    commit.folder.sync()
-    clear(commit.folder)
-
-
-def sweep(found: Scan, *, spare_replaced: bool = False) -> None:
-    """Clears what killed saves and prunes left in a run.
-
-    Pass `spare_replaced` while other nodes may still depend on a checkpoint that a root here has replaced.
-    """
-    for folder in found.rootless:
-        clear(folder)
-    for commit in found.commits:
-        clear_around(commit, spare_replaced=spare_replaced)
-
-
-def clear_around(commit: Commit, *, spare_replaced: bool = False) -> None:
-    """Deletes the debris beside a root that an earlier process published."""
-    kept = [commit.root.attempt]
-    if spare_replaced:
-        kept += [replaced.root.attempt for replaced in replaced_by(commit)]
-    if debris(commit.folder, kept):
-        commit.folder.sync()  # the killed writer may not have made this root durable
-        clear(commit.folder, kept)
-
-
-def abandon(folder: Folder, attempt: str, writer: int | None = None) -> None:
-    """Deletes what a failed attempt, or one of its writers, wrote; unless its root got published after all."""
-    marks = [f"-{attempt}-"]
-    if writer is not None:
-        marks = [f"-{attempt}-{writer}-", f"-{attempt}-{writer}."]
-    try:
-        commit = find_commit(folder)
-        if not (isinstance(commit, Commit) and commit.root.attempt == attempt):
-            ours = filter(schema.attempt_of, folder.entries())
-            folder.delete([name for name in ours if any(mark in name for mark in marks)])
-            folder.delete_if_empty()
-    except CheckpointError:
-        pass  # the first error is the one to report, and a later sweep takes what is left
+    """Whether `folder` is empty, but for litter and what a save that never published may have left."""
+    for name in folder.entries():
+        is_pending = name.startswith((ROOT, LOCK)) and name.endswith(PENDING)
+        if not (name == LOCK or is_pending or schema.attempt_of(name) or is_litter(name)):
+            return False
+    return True

@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 import msgspec
 
 from relight._base.checksums import digest
-from relight._base.errors import StorageError
-from relight._native import commits, schema
+from relight._base.errors import RunConflictError, StorageError
+from relight._native import commits, deleter, schema
 from relight._native.commits import Commit
 from relight._native.file_packer import PackedFile
 from relight._native.file_writer import EarlierFile, Written, write_files
+from relight._native.ledger import Ledger
+from relight._native.lineage import Lineage
 from relight._native.schema import Index, Reference, Root
 from relight._native.stager import Staged
 from relight._ranks.world import Meeting, OutcomeUnknown
 from relight._source.metadata import Origin
-from relight._storage import Folder, Lock
+from relight._storage import Folder
+
+_NAMED_PARAMETERS = 3  # A root names only the first few that are non-finite.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,19 +44,19 @@ class Destination:
 
     Attributes:
         leaders: For each rank, the first rank that sees the same folder. A leader holds the lock and publishes.
-        lock: The lock that guards the folder, on a leader. It is None on the other ranks.
+        ledger: What holds the lock that guards the folder, on a leader. It is None on the other ranks.
         attempt: The random name that marks every file of this save.
         sequence: The position of this save in the order of commits.
-        set_aside: The attempts that the run has left behind.
+        lineage: What belongs to the run, and what it has left behind.
         inherited_metrics: Those of the checkpoint that this one replaces. The label's own take precedence.
     """
 
     folder: Folder
     leaders: Sequence[int]
-    lock: Lock | None
+    ledger: Ledger | None
     attempt: str
     sequence: int
-    set_aside: tuple[str, ...] = ()
+    lineage: Lineage = dataclasses.field(default_factory=Lineage)
     inherited_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
@@ -67,6 +71,7 @@ class Receipt(NamedTuple):
     index_size: int
     index_digest: str
     total_size: int  # of the index and the data files
+    non_finite: Sequence[str] = ()  # some of the parameters in them that hold NaN or infinity
 
 
 def commit(
@@ -86,16 +91,16 @@ def commit(
         raise  # A leader may have every receipt and be about to publish, so the files must stay.
     except BaseException:
         if meeting.round == first_round:  # Once that round has succeeded, the same holds.
-            commits.abandon(to.folder, to.attempt, rank)
+            deleter.withdraw(to.folder, to.attempt, rank)
         raise
 
     published = None
     with meeting:
-        if to.lock:
+        if to.ledger:
             try:
-                published = publish_root(staged, label, to, receipts)
+                published = publish_root(staged, label, to, receipts, rank)
             except BaseException:
-                commits.abandon(to.folder, to.attempt)
+                deleter.withdraw(to.folder, to.attempt)
                 raise
         meeting.barrier()
     return published, written
@@ -106,23 +111,27 @@ def encode_index(trees: Mapping[str, bytes], files: list[schema.File]) -> bytes:
     return msgspec.json.encode(Index({name: msgspec.Raw(tree) for name, tree in trees.items()}, files))
 
 
-def publish_root(staged: Staged, label: Label, to: Destination, receipts: Mapping[int, Receipt]) -> Commit:
-    """Makes the files of the ranks in `receipts` a checkpoint. Only a leader calls this."""
-    assert to.lock
+def publish_root(staged: Staged, label: Label, to: Destination, receipts: Sequence[Receipt], rank: int) -> Commit:
+    """Makes the files in this leader's folder a checkpoint. `receipts` has every rank's, in their order."""
+    ledger = to.ledger
+    assert ledger
     folder = to.folder
     layout = None
     if staged.layout:
         layout = msgspec.json.encode(staged.layout)
         folder.write(schema.index_name(to.attempt, None), layout)
-
-    replacing = commits.root_bytes(folder)
     if to.spans_nodes:
         _keep_replaced_root(folder)
-    root = _make_root(staged, label, to, receipts, layout)
+    root = _make_root(staged, label, to, receipts, rank, layout)
     folder.sync()
-    to.lock.check()
+
+    def check() -> None:
+        ledger.check()
+        if ledger.was_retaken and commits.size_of_files(folder, root.attempt) != root.size:
+            raise RunConflictError(f"Another process deleted files of {folder} while they were being written.")
+
     # The root goes last: readers take it to mean "whole".
-    return commits.publish(folder, root, replacing)
+    return commits.publish_as_owner(folder, root, check)
 
 
 def _write_own_files(
@@ -135,10 +144,10 @@ def _write_own_files(
     try:
         folder.create()
         named_files = _name_files(staged, to.attempt, rank)
-        written = write_files(folder, named_files, staged.payload, staged.compress, earlier)
+        written = write_files(folder, named_files, staged.payload, staged.health, staged.compress, earlier)
         index = encode_index(staged.trees, written.files)
         folder.write(schema.index_name(to.attempt, rank), index)
-        if not to.lock:  # A leader syncs the folder just before it publishes.
+        if not to.ledger:  # A leader syncs the folder just before it publishes.
             folder.sync()
     except StorageError as error:
         if isinstance(error.__cause__, FileNotFoundError):
@@ -148,8 +157,8 @@ def _write_own_files(
         staged.overlap.check()
 
     total_size = len(index) + sum(file.stored_size for file in written.files)
-    receipt = Receipt(len(index), digest(index).hex(), total_size)
-    return Written(written.files, written.size + len(index)), receipt
+    receipt = Receipt(len(index), digest(index).hex(), total_size, written.non_finite[:_NAMED_PARAMETERS])
+    return written._replace(size=written.size + len(index)), receipt
 
 
 def _name_files(staged: Staged, attempt: str, rank: int) -> dict[str, PackedFile]:
@@ -163,8 +172,8 @@ def _name_files(staged: Staged, attempt: str, rank: int) -> dict[str, PackedFile
     return named
 
 
-def _exchange_receipts(receipt: Receipt, to: Destination, meeting: Meeting) -> dict[int, Receipt]:
-    """Gives each leader the receipts of the ranks that share its folder."""
+def _exchange_receipts(receipt: Receipt, to: Destination, meeting: Meeting) -> list[Receipt]:
+    """Gives each leader the receipts of all ranks."""
     seen_by_first: list[Any] = []
 
     def collect(messages: list[Any]) -> list[Any] | None:
@@ -173,8 +182,7 @@ def _exchange_receipts(receipt: Receipt, to: Destination, meeting: Meeting) -> d
         return messages if to.spans_nodes else None
 
     everyones = meeting.decide(receipt, collect) or seen_by_first
-    rank = meeting.world.rank
-    return {writer: Receipt(*sent) for writer, sent in enumerate(everyones) if to.leaders[writer] == rank}
+    return [Receipt(*sent) for sent in everyones]
 
 
 def _keep_replaced_root(folder: Folder) -> None:
@@ -182,13 +190,17 @@ def _keep_replaced_root(folder: Folder) -> None:
     old = commits.find_commit(folder)
     if isinstance(old, Commit):
         name = schema.replaced_name(old.root.attempt)
-        folder.delete([name])
-        folder.write(name, old.data)
+        if not folder.stat(name):  # An earlier try at replacing it may have kept it already.
+            with folder.overwriter(name, len(old.data)) as output:
+                output.write(0, memoryview(old.data))
+                output.finish()
 
 
 def _make_root(
-    staged: Staged, label: Label, to: Destination, receipts: Mapping[int, Receipt], layout: bytes | None
+    staged: Staged, label: Label, to: Destination, receipts: Sequence[Receipt], rank: int, layout: bytes | None
 ) -> Root:
+    own = {writer: receipt for writer, receipt in enumerate(receipts) if to.leaders[writer] == rank}
+    non_finite = sorted({name for receipt in receipts for name in receipt.non_finite})
     return Root(
         features=(schema.COMPRESSION,) if staged.compress else (),
         attempt=to.attempt,
@@ -198,12 +210,15 @@ def _make_root(
         epoch=label.epoch,
         partial=label.partial,
         metrics=commits.stored_metrics({**to.inherited_metrics, **label.metrics}),
-        size=sum(receipt.total_size for receipt in receipts.values()) + len(layout or b""),
+        size=sum(receipt.total_size for receipt in own.values()) + len(layout or b""),
         world_size=len(to.leaders),
         components=staged.holders,
-        indexes={writer: Reference(each.index_size, each.index_digest) for writer, each in receipts.items()},
+        indexes={writer: Reference(each.index_size, each.index_digest) for writer, each in own.items()},
         layout=schema.reference(layout) if layout else None,
-        set_aside=to.set_aside,
+        set_aside=tuple(sorted(to.lineage.set_aside)),
+        start=to.lineage.start,
+        ancestors=to.lineage.ancestors,
+        non_finite=tuple(non_finite[:_NAMED_PARAMETERS]),
         config=msgspec.Raw(label.config),
         history=[dict(entry) for entry in label.history],
         origin=label.origin,

@@ -1,4 +1,4 @@
-"""Writes one rank's data files from a few threads, hashing each block in the same pass."""
+"""Writes one rank's data files from a few threads, hashing and checking each block in the same pass."""
 
 import contextlib
 import threading
@@ -11,6 +11,7 @@ from relight._base.checksums import BLOCK_SIZE, digest
 from relight._base.parallel import run_each
 from relight._native import compression, schema
 from relight._native.file_packer import PackedFile
+from relight._native.health import HealthCheck
 from relight._native.schema import File, Frame
 from relight._storage import FileWriter, Folder
 
@@ -47,17 +48,19 @@ class Written(NamedTuple):
 
     files: list[File]
     size: int  # the bytes that were really written, so not those of linked files
+    non_finite: list[str]  # the parameters that hold NaN or infinity
 
 
 def write_files(
     folder: Folder,
     packed: Mapping[str, PackedFile],
     payload: Payload,
+    health: HealthCheck,
     compress: bool,
     earlier: Sequence[EarlierFile] = (),
 ) -> Written:
     """Writes the files in `packed`, which is keyed by their names, and returns when their contents are durable."""
-    outputs = [_Output(folder, name, file, compress) for name, file in packed.items()]
+    outputs = [_Output(folder, name, file, health, compress) for name, file in packed.items()]
     linkable = [old for old in earlier if (old.file.frames is not None) == compress]
     linked = _link_unchanged(outputs, payload, folder, linkable)
 
@@ -69,7 +72,8 @@ def write_files(
     payload.finish()
 
     files = [linked.get(output.name) or output.describe() for output in outputs]
-    return Written(files, sum(file.stored_size for file in files if file.name not in linked))
+    size = sum(file.stored_size for file in files if file.name not in linked)
+    return Written(files, size, sorted({name for output in outputs for name in output.non_finite}))
 
 
 def _link_unchanged(
@@ -84,7 +88,7 @@ def _link_unchanged(
 
     def link(output: _Output, _: int) -> None:
         old = by_content.get((output.file.size, b"".join(output.digests)))
-        if old and folder.link(output.name, old.folder, old.file.name):
+        if old and folder.link_if_sized(output.name, old.folder, old.file.name, old.file.stored_size):
             linked[output.name] = msgspec.structs.replace(old.file, name=output.name, chunks=output.file.chunks)
 
     run_each(link, candidates, folder.threads)
@@ -97,11 +101,13 @@ class _Output:
     Any thread may call `hash` and `write`, each for blocks of its own.
     """
 
-    def __init__(self, folder: Folder, name: str, file: PackedFile, compress: bool) -> None:
+    def __init__(self, folder: Folder, name: str, file: PackedFile, health: HealthCheck, compress: bool) -> None:
         self.folder = folder
         self.name = name
         self.file = file
         self.digests = [b""] * schema.block_count(file.size)
+        self.non_finite: set[str] = set()
+        self._health = health
         self._frames: dict[int, Frame] | None = {} if compress else None
         self._writer: FileWriter | None = None
         self._lock = threading.Lock()
@@ -111,6 +117,7 @@ class _Output:
     def hash(self, start: int, data: memoryview) -> None:
         for at in range(0, len(data), BLOCK_SIZE):
             self.digests[(start + at) // BLOCK_SIZE] = digest(data[at : at + BLOCK_SIZE])
+        self.non_finite.update(self._health.non_finite_in(self.file, start, data))
 
     def write(self, start: int, data: memoryview) -> None:
         self.hash(start, data)

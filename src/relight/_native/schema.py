@@ -1,5 +1,6 @@
 """The JSON files of a checkpoint, and the names of all its files. docs/format.md is this module in prose."""
 
+import codecs
 import re
 import secrets
 from typing import Annotated, Any, Literal, TypeVar
@@ -28,7 +29,8 @@ _DATA_FILE = rf"[A-Za-z0-9_]+-({_ATTEMPT})-\d+-\d+\.(?:safetensors|compressed)"
 _OUR_FILE = re.compile(
     rf"{_DATA_FILE}|index-({_ATTEMPT})-(?:\d+|layout)\.json|replaced-({_ATTEMPT})\.json|probe-({_ATTEMPT})-\d+"
 )
-_STEP_FOLDER = re.compile(r"step-(\d{8,})(-partial)?")
+_BESIDE_WHOLE = "-partial"
+_STEP_FOLDER = re.compile(rf"step-(\d{{8,}})({_BESIDE_WHOLE})?")
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 # Whose index holds a component's tree: one rank's for all, each rank's own, or as listed (null where a rank had none).
@@ -64,6 +66,10 @@ class Root(Struct, frozen=True, kw_only=True):
     config: Raw = Raw(b"null")
     history: list[dict[str, Any]] = []
     origin: Origin | None = None  # if it was converted from another tool's
+    start: str = ""  # This and the next are the run's `Lineage`, along with `set_aside`.
+    ancestors: dict[str, Count] = {}
+    revision: Count = 0  # how often this root has been rewritten, as for new metrics
+    non_finite: tuple[str, ...] = ()  # some of the parameters that hold NaN or infinity
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -133,9 +139,16 @@ def new_attempt() -> str:
     return secrets.token_hex(6)
 
 
-def step_folder(step: int, beside_whole: bool = False) -> str:
-    """The name of a step's folder, or of the one for a partial checkpoint of a step that has a whole one."""
-    return f"step-{step:08d}{'-partial' if beside_whole else ''}"
+def step_folder(step: int, beside_whole: bool = False, extra_zeros: int = 0) -> str:
+    """The name of a step's folder, or of the one for a partial checkpoint of a step that has a whole one.
+
+    `extra_zeros` gives the same step another name, for when its usual folder mustn't be written.
+    """
+    return f"step-{'0' * extra_zeros}{step:08d}{_BESIDE_WHOLE if beside_whole else ''}"
+
+
+def is_beside_whole(folder_name: str) -> bool:
+    return folder_name.endswith(_BESIDE_WHOLE)
 
 
 def step_of(folder_name: str) -> int | None:
@@ -223,6 +236,9 @@ class _Preamble(Struct):
 
 def decode_root(data: bytes, path: str) -> Root:
     """Checks and decodes a root. It tells a damaged one from one that a later release wrote."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise CorruptCheckpointError(f"{path} has been saved again as UTF-16 by an editor. Save it as UTF-8.")
+    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")  # as editors and git may save it
     preamble = parse(data, _Preamble, path)
     # A later version may be sealed in another way, so the version is looked at before the seal.
     is_newer = preamble.format == "relight" and preamble.version > VERSION
@@ -231,13 +247,23 @@ def decode_root(data: bytes, path: str) -> Root:
             f"{path} has format version {preamble.version}, and this relight reads up to {VERSION}. Upgrade relight."
         )
     if not _is_sealed(data):
-        raise corrupt(path, "fails its checksum")
+        raise corrupt(path, f"fails its checksum{_signs_of_editing(data)}")
     if unknown := sorted(set(preamble.features) - FEATURES):
         raise UnsupportedFormatError(f"{path} needs features that this relight lacks: {unknown}. Upgrade relight.")
     root = parse(data, Root, path)
     if not _is_consistent(root):
         raise corrupt(path, "contradicts itself")
     return root
+
+
+def _signs_of_editing(data: bytes) -> str:
+    """Names the cause, if a root that fails its checksum looks as an editor or a formatter would have left it."""
+    if _is_sealed(data.strip() + b"\n"):
+        return ", because white space around its text has changed. It must end with exactly one newline"
+    fields = data.splitlines()[1:-1]
+    if not fields or not all(line.startswith(b'  "') for line in fields):
+        return ", and seems to have been reformatted by an editor"
+    return ""
 
 
 def _is_flipped_version(data: bytes, version: int) -> bool:

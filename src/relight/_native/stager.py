@@ -1,15 +1,20 @@
 """The part of a save that training waits for: agree on who writes what, and take the snapshot."""
 
+import contextlib
 import dataclasses
+import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from relight._base.available_memory import available_memory
+from relight._base.errors import CheckpointWarning
 from relight._native import partitioner
 from relight._native.agreement import Agreement
 from relight._native.file_packer import PackedFile, pack
 from relight._native.file_writer import Payload
+from relight._native.health import HealthCheck
 from relight._native.partitioner import Part
 from relight._native.schema import Holders, Layout
 from relight._native.snapshot import Arena, Overlap, SnapshotCopy
@@ -22,6 +27,7 @@ from relight._torch import devices
 from relight._torch.sharding import Sharded
 
 FILE_SIZE = 2 << 30
+_ALWAYS_FITS = 16 << 20  # Streaming would need as much for its buffers.
 _INCREMENTAL_FILE_SIZE = 64 << 20  # smaller, because a file is linked or written as a whole
 
 
@@ -40,11 +46,17 @@ class Staged(NamedTuple):
 
     files: list[PackedFile]
     payload: Payload
+    health: HealthCheck
     trees: dict[str, bytes]  # only those that this rank stores
     holders: dict[str, Holders]
     layout: Layout | None
     compress: bool
     overlap: Overlap | None = None  # the part of the snapshot that has yet to be copied
+
+    @property
+    def is_snapshot(self) -> bool:
+        """Whether training may go on while this is written."""
+        return isinstance(self.payload, Arena)
 
 
 class _Packing(NamedTuple):
@@ -53,6 +65,7 @@ class _Packing(NamedTuple):
     key: object
     parts: list[Part]
     files: list[PackedFile]
+    health: HealthCheck
     on_host: bool
 
 
@@ -87,11 +100,12 @@ class Stager:
 
         payload: Payload
         overlap = None
-        if self._settings.snapshot:
-            payload, overlap = self._take_snapshot(captured, packing, tensors)
+        if self._settings.snapshot and (arena := self._arena_for(packing.files, tensors)):
+            payload = arena
+            overlap = self._take_snapshot(arena, captured, packing, tensors)
         else:
             payload = StreamedPayload(tensors, source)
-        return Staged(packing.files, payload, trees, holders, layout, self._settings.compress, overlap)
+        return Staged(packing.files, payload, packing.health, trees, holders, layout, self._settings.compress, overlap)
 
     def release(self) -> None:
         """Gives up the arena's memory. The next save allocates it again."""
@@ -112,20 +126,34 @@ class Stager:
             else:
                 parts = partitioner.own_parts(captured, layout, rank, same_folder)
             on_host = all(device == "cpu" for *_, device in captured.leaves)
-            self._packing = _Packing(key, parts, pack(captured, parts, frozen, file_size), on_host)
+            files = pack(captured, parts, frozen, file_size)
+            self._packing = _Packing(key, parts, files, HealthCheck(captured, parts, files), on_host)
         return self._packing
 
-    def _take_snapshot(
-        self, captured: Captured, packing: _Packing, tensors: list[torch.Tensor]
-    ) -> tuple[Arena, Overlap | None]:
-        if self._arena is None or not self._arena.holds(packing.files):
+    def _arena_for(self, files: list[PackedFile], tensors: list[torch.Tensor]) -> Arena | None:
+        """An arena that is large enough, or None, with a warning, if there isn't the memory for one."""
+        if self._arena is None or not self._arena.holds(files):
             self._arena = None  # The old one goes first, so that there are never two.
-            self._arena = Arena(Arena.size_for(packing.files), {tensor.device for tensor in tensors})
-        views = self._arena.views(packing.files, tensors)
-        if not self._settings.overlap:
-            SnapshotCopy(views, tensors, packing.on_host).run()
-            return self._arena, None
-        return self._arena, _copy_with_overlap(views, tensors, captured.graph.stepped(), packing.on_host)
+            size = Arena.size_for(files)
+            with contextlib.suppress(MemoryError, OSError):
+                if size <= _ALWAYS_FITS or size <= available_memory():
+                    self._arena = Arena(size, {tensor.device for tensor in tensors})
+            if self._arena is None:
+                message = (
+                    f"A snapshot of {size / 1e6:,.0f} MB doesn't fit in memory, so training waits while the state is "
+                    "written. Give the job more memory, or pass background=False to do so without this warning."
+                )
+                warnings.warn(message, CheckpointWarning, stacklevel=5)
+        return self._arena
+
+    def _take_snapshot(
+        self, arena: Arena, captured: Captured, packing: _Packing, tensors: list[torch.Tensor]
+    ) -> Overlap | None:
+        views = arena.views(packing.files, tensors)
+        if self._settings.overlap:
+            return _copy_with_overlap(views, tensors, captured.graph.stepped(), packing.on_host)
+        SnapshotCopy(views, tensors, packing.on_host).run()
+        return None
 
 
 def _copy_with_overlap(

@@ -2,12 +2,17 @@
 
 import contextlib
 import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
-from relight._base.errors import StorageError
+from relight._base import errors
+from relight._base.errors import CheckpointError, StorageError
 from relight._native import schema
 from relight._ranks.wording import name_ranks
 from relight._ranks.world import Meeting
 from relight._storage import Folder
+
+R = TypeVar("R")
 
 _PATIENCE = 5.0  # seconds, for a network file system to show another host's new file
 
@@ -40,6 +45,37 @@ def find_leaders(folder: Folder, meeting: Meeting, each_node: bool) -> list[int]
         if writes:
             with contextlib.suppress(StorageError):
                 folder.delete([probes[world.rank]])
+
+
+def on_leaders(
+    meeting: Meeting, leaders: Sequence[int] | None, work: Callable[[], Any], judge: Callable[[dict[int, Any]], R]
+) -> R:
+    """Collective. Runs `work` on each leader, and `judge` on their results. A leader's error is raised on every rank.
+
+    With None for `leaders`, rank 0 is the only one.
+    """
+    rank = meeting.world.rank
+    if meeting.world.size == 1:
+        return judge({0: work()})
+    message = None
+    if rank == (leaders[rank] if leaders else 0):
+        try:
+            message = [None, work()]
+        except CheckpointError as error:
+            public_class = next(cls for cls in type(error).__mro__ if hasattr(errors, cls.__name__))
+            message = [public_class.__name__, f"{error} (On rank {rank}.)"]
+
+    def collect(messages: list[Any]) -> R:
+        results = {}
+        for leader, sent in enumerate(messages):
+            if sent:
+                error_class, result = sent
+                if error_class:
+                    raise getattr(errors, error_class)(result)
+                results[leader] = result
+        return judge(results)
+
+    return meeting.decide(message, collect, (CheckpointError,))
 
 
 def _judge(leaders: list[int], folder: Folder, each_node: bool) -> list[int] | None:

@@ -16,13 +16,14 @@ from relight._api import labels
 from relight._api.adapter_table import ADAPTERS
 from relight._api.checkpoint import Checkpoint, StorageOptions
 from relight._api.saver import Saver, SaveRequest
-from relight._base.errors import CheckpointWarning, Preempted, RunConflictError
+from relight._base.errors import CheckpointError, CheckpointWarning, Preempted
 from relight._check.probe import Probe, probe_for
 from relight._data import prepared_loader
 from relight._native.committer import Label
 from relight._native.stager import SaveSettings
 from relight._ranks.world import DEFAULT_TIMEOUT, World
 from relight._run import resumer, retention
+from relight._run.callers import Callers
 from relight._run.run import Run
 from relight._run.schedule import Rule, Schedule
 from relight._run.signals import Signals
@@ -39,8 +40,9 @@ logger = logging.getLogger("relight")
 class Checkpointer:
     """Keeps the checkpoints of one run: saves them behind training, prunes them, and resumes from them.
 
-    Use it in a `with`, which handles signals and waits for the last save. Call it from the training thread. With a
-    process group up, every rank makes the same calls. `step` always counts finished optimizer updates.
+    Use it in a `with`, which handles signals and waits for the last save. With a process group up, every rank
+    makes the same calls. `step` always counts finished optimizer updates. A second thread may call it too, as to
+    `record` an evaluation. In a forked child it does nothing, and refuses to save.
 
     Args:
         directory: The run's folder, or a bucket's URL. It has one writer at a time.
@@ -127,6 +129,7 @@ class Checkpointer:
         )
         settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
         self._saver = Saver(settings)
+        self._callers = Callers(self._saver)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -149,6 +152,9 @@ class Checkpointer:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._callers.in_child:
+            self._signals.uninstall()
+            return
         try:
             self.close()
         finally:
@@ -184,30 +190,13 @@ class Checkpointer:
         Returns:
             A `Restored`. In a new run nothing is changed, its `step` is 0 and its `path` is None.
         """
-        self._refuse_in_on_commit("resume")
-        began = time.perf_counter()
-        state = components_of(self._state, changing=True)
-        step = labels.optional_count(step, "step")
+        self._callers.refuse_in_child("resume")
+        self._callers.refuse_in_on_commit("resume")
         options = RestoreOptions(
             strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters, resuming=True
         )
-        with self._world.meet("resume") as meeting:
-            self.wait()
-            rehearse(state, ADAPTERS)
-            request = resumer.ResumeRequest(step, options, broadcast)
-            restored, source = resumer.resume(self._run, state, request, meeting)
-
-        self._trigger.begin_votes(meeting)
-        self._trigger.restart(restored.step)
-        earlier_starts = [dict(entry) for entry in source.history] if source else []
-        self._history = [*earlier_starts, labels.history_entry(state, restored.step, self._world.size)]
-        if self._probe:
-            self._probe.resumed(restored)
-        if source is None:
-            return restored
-        self._saver.link_to(source, self._world.rank)
-        logger.info("Resumed step %d from %s in %.3f s", restored.step, restored.path, time.perf_counter() - began)
-        return self._report_on_resume(restored, source.config)
+        with self._callers.turn():
+            return self._resume(resumer.ResumeRequest(labels.optional_count(step, "step"), options, broadcast))
 
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
         """Saves if `every` says so or a signal has come, and returns whether it did. Call it last in each step.
@@ -216,20 +205,23 @@ class Checkpointer:
         """
         if type(step) is not int or step < 0:  # This runs at every step, so the usual case skips the call.
             step = labels.count(step, "step")
-        write_has_ended = self._saver.has_result
-        if write_has_ended and self._world.size == 1:
-            self.wait()
-        previous = self._trigger.advance(step)
-        if step != previous:
-            if self._probe:
-                self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
-            if self._trigger.is_due(previous, step):
-                self.save(step, epoch=epoch, metrics=metrics)
-                return True
-        # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
-        if write_has_ended:
-            self.wait()
-        return False
+        if self._callers.in_child:
+            return False
+        with self._callers.turn():
+            write_has_ended = self._saver.has_result
+            if write_has_ended and self._world.size == 1:
+                self.wait()
+            previous = self._trigger.advance(step)
+            if step != previous:
+                if self._probe:
+                    self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
+                if self._trigger.is_due(previous, step):
+                    self.save(step, epoch=epoch, metrics=metrics)
+                    return True
+            # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
+            if write_has_ended:
+                self.wait()
+            return False
 
     def save(
         self,
@@ -249,57 +241,50 @@ class Checkpointer:
             metrics: Names and numbers, by which `Best` and `best` can rank checkpoints.
             only: The names of some components. That makes a partial checkpoint, which `resume` passes over.
         """
-        self._refuse_in_on_commit("save")
+        self._callers.refuse_in_child("save")
+        self._callers.refuse_in_on_commit("save")
         began = time.perf_counter()
         state = components_of(self._state, changing=False)
-        prepared_loader.track_all(state)
-        step = labels.count(step, "step")
-        epoch = labels.epoch_of(state, epoch)
-        metrics = labels.metrics_of(metrics)
-        only = labels.component_names(only, state)
-        if self._probe and only is None:
-            self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
-
-        with self._world.meet(f"save step {step}") as meeting:
-            self.wait()
-            stop_signal = self._trigger.agree_on_signal(meeting)
-            if stop_signal:
-                only = None  # This is the last chance for a whole checkpoint.
-            self._history = self._history or [labels.history_entry(state, 0, self._world.size)]
-        label = Label(
-            step=step,
-            epoch=epoch,
-            metrics=metrics,
-            config=self._encoded_config,
-            history=self._history,
-            partial=only is not None,
-        )
-        request = SaveRequest(components=state, label=label, only=only, gradients=self._gradients, began=began)
-        self._saver.save(request, self._run, meeting)
-        if only is None:
-            self._trigger.restart(step)
-        if stop_signal:
-            self._preempt(stop_signal, step)
+        with self._callers.turn():
+            prepared_loader.track_all(state)
+            step = labels.count(step, "step")
+            label = Label(step=step, epoch=labels.epoch_of(state, epoch), metrics=labels.metrics_of(metrics))
+            only = labels.component_names(only, state)
+            if self._probe and only is None:
+                self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
+            self._save(step, SaveRequest(components=state, label=label, only=only, began=began))
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
-        """Adds `metrics` to the checkpoint of `step`, once that is durable. With several ranks, rank 0's are taken."""
+        """Adds `metrics` to the checkpoint of `step`, once that is durable.
+
+        With several ranks, rank 0's numbers are taken. A call from a second thread doesn't wait for the other ranks.
+        """
+        self._callers.refuse_in_child("record")
         if self._world.size > 1:
-            self._refuse_in_on_commit("record")
+            self._callers.refuse_in_on_commit("record")
         step = labels.count(step, "step")
         numbers = labels.metrics_of(metrics)
-        with self._world.meet(f"record metrics for step {step}") as meeting:
-            self.wait()
-            self._run.record(step, numbers, meeting)
+        with self._callers.turn_between_saves():
+            if self._callers.on_second_thread:  # Its meeting would fall between other saves on each rank.
+                self._callers.wait_for_save()
+                self._run.record_alone(step, numbers)
+                return
+            with self._world.meet(f"record metrics for step {step}") as meeting:
+                self.wait()
+                self._run.record(step, numbers, meeting)
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
         """The checkpoint with the lowest `metric`, or with `mode="max"` the highest. It is None if none has it."""
         policy = retention.Best(metric, mode)
-        self.wait()
-        return retention.best(self._run.scan(self._world.rank), policy)
+        if not self._callers.in_child:
+            self._callers.wait_for_save()
+        return retention.best(self._run.view(self._world.rank), policy)
 
     def stop_requested(self) -> bool:
         """Whether any rank has had a signal, so that a long evaluation can give way. Every rank has to ask."""
-        with self._world.meet("ask whether to stop") as meeting:
+        if self._callers.in_child or self._callers.on_second_thread:
+            return self._trigger.has_signal
+        with self._callers.turn(), self._world.meet("ask whether to stop") as meeting:
             return bool(self._trigger.agree_on_signal(meeting))
 
     def wait_snapshot(self) -> None:
@@ -308,20 +293,67 @@ class Checkpointer:
 
     def wait(self) -> None:
         """Returns once the last save is durable, or raises its error. It doesn't wait for the mirror."""
-        self._saver.wait()
+        if not self._callers.in_child:
+            with self._callers.turn_between_saves():
+                self._saver.wait()
 
     def close(self) -> None:
         """Waits for the last save and the mirror, and frees the lock and the memory. Leaving the `with` calls it."""
-        self._refuse_in_on_commit("close")
+        if self._callers.in_child:
+            return
+        self._callers.refuse_in_on_commit("close")
+        with self._callers.turn():
+            try:
+                self._saver.wait()
+            finally:
+                if self._saver.is_idle:  # After a second Ctrl-C the write goes on, and needs the lock and the snapshot.
+                    self._release()
+
+    def _release(self) -> None:
         try:
-            self.wait()
+            self._run.drain()
         finally:
-            if self._saver.is_idle:  # After a second Ctrl-C the write goes on, and needs the lock and the snapshot.
-                try:
-                    self._run.drain()
-                finally:
-                    self._saver.release()
-                    self._run.release()
+            self._saver.release()
+            self._run.release()
+            self._callers.end_training()
+
+    def _resume(self, request: resumer.ResumeRequest) -> Restored:
+        began = time.perf_counter()
+        state = components_of(self._state, changing=True)
+        self._callers.begin_training()
+        with self._world.meet("resume") as meeting:
+            self.wait()
+            rehearse(state, ADAPTERS)
+            restored, source = resumer.resume(self._run, state, request, meeting)
+
+        self._trigger.begin_votes(meeting)
+        self._trigger.restart(restored.step)
+        earlier_starts = [dict(entry) for entry in source.history] if source else []
+        self._history = [*earlier_starts, labels.history_entry(state, restored.step, self._world.size)]
+        if self._probe:
+            self._probe.resumed(restored)
+        if source is None:
+            return restored
+        self._saver.link_to(source, self._world.rank)
+        logger.info("Resumed step %d from %s in %.3f s", restored.step, restored.path, time.perf_counter() - began)
+        return self._report_on_resume(restored, source.config)
+
+    def _save(self, step: int, request: SaveRequest) -> None:
+        self._callers.begin_training()
+        with self._world.meet(f"save step {step}") as meeting:  # The `Saver` goes on with this meeting afterwards.
+            self.wait()
+            stop_signal = self._trigger.agree_on_signal(meeting)
+            self._history = self._history or [labels.history_entry(request.components, 0, self._world.size)]
+        only = None if stop_signal else request.only  # After a signal, this is the last chance for a whole checkpoint.
+        label = dataclasses.replace(
+            request.label, config=self._encoded_config, history=self._history, partial=only is not None
+        )
+        request = dataclasses.replace(request, label=label, only=only, gradients=self._gradients)
+        self._saver.save(request, self._run, meeting)
+        if only is None:
+            self._trigger.restart(step)
+        if stop_signal:
+            self._preempt(stop_signal, step)
 
     def _report_on_resume(self, restored: Restored, stored_config: Any) -> Restored:
         """Adds the changes in the config to the notes. Rank 0 warns of those, and of a resume that isn't exact."""
@@ -331,22 +363,21 @@ class Checkpointer:
         restored = dataclasses.replace(restored, notes=restored.notes + changes)
         if (changes or not restored.exact) and self._world.rank == 0:
             summary = "with another config" if restored.exact else "but not exactly"
-            warnings.warn(f"Resumed {restored.path}, {summary}: {'; '.join(restored.notes)}", CheckpointWarning, 3)
+            warnings.warn(f"Resumed {restored.path}, {summary}: {'; '.join(restored.notes)}", CheckpointWarning, 4)
         return restored
 
     def _save_durably(self, step: int, epoch: int | None, metrics: Mapping[str, Any] | None) -> None:
         self.save(step, epoch=epoch, metrics=metrics)
         self.wait()
 
-    def _refuse_in_on_commit(self, method: str) -> None:
-        if self._saver.is_inside_save:
-            raise RunConflictError(f"on_commit runs inside a save, so it can't call {method}(). Call it from the loop.")
-
     def _preempt(self, number: int, step: int) -> None:
         self.wait()
         self._trigger.forget_signal()
         with self._world.meet("stop") as meeting:
-            self._run.drain()
+            try:
+                self._run.drain()
+            except CheckpointError as error:  # The job must still leave with the code that has it requeued.
+                warnings.warn(f"Stopping at step {step}, which is saved. {error}", CheckpointWarning, stacklevel=1)
             meeting.barrier()  # A launcher may end the other ranks as soon as the first one leaves.
         logger.info("Stopping at step %d on %s", step, signal.Signals(number).name)
         raise Preempted(number, step)

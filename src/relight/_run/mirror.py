@@ -5,50 +5,63 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
-from relight._base.checksums import BLOCK_SIZE, digest
-from relight._base.errors import CheckpointError, CheckpointWarning, RunConflictError, StorageError
-from relight._base.memory import allocate
-from relight._base.parallel import Task, run_each
-from relight._native import checked_reads, commits, schema
-from relight._native.commits import Commit
-from relight._native.schema import File
+from relight._base.errors import (
+    CheckpointError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    RunConflictError,
+    StorageError,
+)
+from relight._base.parallel import Task
+from relight._native import commits, schema
+from relight._native.commits import Commit, Scan
+from relight._native.copier import Copier
 from relight._run import retention
-from relight._storage import Folder, Lock
+from relight._run.place import Place
+from relight._run.run_view import ANYWHERE, RunView
+
+LOCAL = 0  # The numbers of the two places in the run's view.
+MIRROR = 1
+
+_FAILURES_IN_A_ROW = 3  # After so many, it is the mirror that has failed, and not one checkpoint.
 
 
 class Mirror:
     """Copies checkpoints from the run's folder to the mirror's, on a thread of its own, and prunes the mirror.
 
-    Whenever that thread is free, it takes the newest local checkpoint that the mirror lacks. One that has been pruned
-    by then is skipped.
+    Whenever that thread is free, it takes the newest checkpoint that the mirror lacks. One that has been pruned by
+    then is skipped. One that can't be copied gives a warning, and is an error only if it is the newest whole one.
 
-    Its `Run` calls the public methods. `_mutex` guards what both sides use: `_is_running`, `_is_woken`, `_copying` and
-    `_newest_expected`. The rest belongs to the mirror's thread, and the `Run` reaches it only after `drain` has
-    waited for that thread.
+    Its `Run` calls the public methods. `_mutex` guards what both sides use: `_is_running`, `_is_woken` and `_copying`.
+    The other fields that change belong to the mirror's thread, and `drain` reads them after waiting for it.
     """
 
-    def __init__(self, local: Folder, folder: Folder, policies: Sequence[retention.Policy] | None, links: bool) -> None:
-        self._local = local
-        self._folder = folder
+    def __init__(self, place: Place, view: RunView, policies: Sequence[retention.Policy] | None, links: bool) -> None:
+        self.place = place
+        self._view = view
         self._policies = policies
-        self._links = links
         self._task: Task | None = None
+        self._newest_expected = 0  # a sequence number
 
         self._mutex = threading.Lock()
         self._is_running = False
         self._is_woken = False
         self._copying: str | None = None  # an attempt
-        self._newest_expected = 0  # a sequence number
 
-        self._lock: Lock | None = None
-        self._copied_roots: set[bytes] = set()  # by their hashes, so that one with new metrics is copied again
-        self._files: dict[tuple[bytes, ...], tuple[Folder, str]] = {}  # those of the last copy, by content
+        self._copier = Copier(links)
+        self._failed: set[str] = set()  # attempts
+        self._damaged: set[str] = set()
         self._error: CheckpointError | None = None
 
     def expect_up_to(self, sequence: int) -> None:
-        """Says how far this run has come. A later commit in the mirror is another run's, and is never touched."""
-        with self._mutex:
-            self._newest_expected = sequence
+        """Says how far the run had come at its resume. Another's later commit in the mirror is never touched."""
+        self._newest_expected = sequence
+
+    def claim(self) -> None:
+        """Locks the mirror, if it was away when the run resumed."""
+        if not self.place.is_open:
+            self._refuse_another_run(self.place.scan())  # First without the lock, which that run may be using.
+            self.place.open(self._refuse_another_run)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[str | None]:
@@ -66,34 +79,37 @@ class Mirror:
             self._task = Task(self._run, "relight-mirror")
             self._task.start()
 
-    def drain(self) -> None:
-        """Waits for the mirror to catch up. After a failure it tries once more, and then raises."""
+    def join(self) -> None:
+        """Waits until the mirror's thread has nothing left to try."""
         if self._task:
             self._task.wait()
-            if self._error:
-                self.wake()
-                self._task.wait()
+
+    def drain(self) -> None:
+        """Waits for the mirror to catch up. After a failure it tries once more, and then raises."""
+        self.join()
+        if self._error or self._failed:
+            self.wake()
+            self.join()
+        self._failed = set()
         if error := self._error:
             self._error = None
             kind = RunConflictError if isinstance(error, RunConflictError) else StorageError
-            raise kind(f"The mirror {self._folder} is behind {self._local}, which is whole: {error}") from error
+            raise kind(f"The mirror {self.place.folder} is behind the run's own folder: {error}") from error
 
-    def close(self) -> None:
-        """Gives up the mirror's lock."""
-        lock, self._lock = self._lock, None
-        if lock:
-            lock.close()
+    def _refuse_another_run(self, found: Scan) -> None:
+        for commit in found.commits:
+            if commit.root.sequence > self._newest_expected and not self._view.stands(commit):
+                raise RunConflictError(f"{self.place.folder} holds checkpoints that this run didn't resume from.")
 
     def _run(self) -> None:
         try:
             while self._should_go_on():
                 try:
-                    self._catch_up()
                     self._error = None
+                    self._catch_up()
                 except CheckpointError as error:
                     self._error = error
-                    with contextlib.suppress(CheckpointWarning):  # A filter may make it an error, which `drain` raises.
-                        warnings.warn(f"Could not copy to the mirror {self._folder}: {error}", CheckpointWarning, 1)
+                    self._warn(f"Could not copy to the mirror {self.place.folder}: {error}")
         except BaseException:
             with self._mutex:
                 self._is_running = False
@@ -106,95 +122,81 @@ class Mirror:
             return self._is_running
 
     def _catch_up(self) -> None:
-        lock = self._lock or self._claim()
-        while commit := self._choose():
+        self.claim()
+        self.place.check()
+        newest = retention.newest(self._view, ANYWHERE)
+        local_attempts = {commit.root.attempt for commit in self._view.stored(LOCAL)}
+        failures_in_a_row = 0
+        for number, commit in enumerate(self._wanted()):
             try:
-                self._copy(commit, lock)
-            except CheckpointError:
-                if commit.is_current():  # Otherwise it was replaced, and its successor is next.
-                    raise
-            finally:
-                with self._mutex:
-                    self._copying = None
-            self._copied_roots.add(digest(commit.data))
-            lock.check()
-            if self._policies:
-                for old in retention.unwanted(commits.scan(self._folder), self._policies):
-                    commits.remove(old)
+                self._copy_unless_pruned(commit, local_attempts)
+                failures_in_a_row = 0
+            except RunConflictError:
+                raise
+            except CheckpointError as error:
+                self._note_failure(commit, error, is_newest=bool(newest and newest.root.attempt == commit.root.attempt))
+                failures_in_a_row += not isinstance(error, CorruptCheckpointError)
+            if self._is_woken or failures_in_a_row == _FAILURES_IN_A_ROW:
+                break
+            if number == 0:  # What the newest has displaced may be taking the room that the rest need.
+                self._tidy(local_attempts)
+        self._tidy(local_attempts)
 
-    def _claim(self) -> Lock:
-        """Locks the mirror, makes sure that it is this run's, and clears its debris."""
-        with contextlib.ExitStack() as stack:
-            lock = stack.enter_context(self._folder.lock())
-            found = commits.scan(self._folder)
-            if found.commits and found.commits[-1].root.sequence > self._newest_expected:
-                raise RunConflictError(f"{self._folder} holds checkpoints that this run didn't resume from.")
-            commits.sweep(found)
-            self._copied_roots = {digest(commit.data) for commit in found.commits}
-            self._lock = lock
-            stack.pop_all()
-        return lock
+    def _wanted(self) -> list[Commit]:
+        """What to copy: whole checkpoints before partial ones, the newest first, and those that have failed last."""
+        unwanted = {commit.root.attempt for commit in retention.judge(self._view, ANYWHERE, self._policies).unwanted}
+        condemned = {attempt for _, attempt in self.place.ledger.condemned}
+        skipped = unwanted | condemned | self._damaged
+        wanted = [commit for commit in self._view.lacking(MIRROR) if commit.root.attempt not in skipped]
+        wanted.sort(key=lambda commit: (not commit.root.partial, commit.order()), reverse=True)
+        return wanted[:1] + sorted(wanted[1:], key=lambda commit: commit.root.attempt in self._failed)
 
-    def _choose(self) -> Commit | None:
-        """The next checkpoint to copy: the newest that is wanted and missing, and whole ones before partial ones."""
+    def _note_failure(self, commit: Commit, error: CheckpointError, is_newest: bool) -> None:
+        attempt = commit.root.attempt
+        if is_newest:
+            self._error = error
+        elif isinstance(error, CorruptCheckpointError):
+            self._damaged.add(attempt)
+        if attempt not in self._failed:
+            self._failed.add(attempt)
+            self._warn(f"Could not copy {commit.folder} to the mirror {self.place.folder}: {error}")
+
+    def _tidy(self, spared: set[str]) -> None:
+        with contextlib.suppress(CheckpointWarning):  # A filter may have made it an error, which nobody would catch.
+            self.place.tidy(self._policies, spared=spared)
+
+    def _warn(self, message: str) -> None:
+        with contextlib.suppress(CheckpointWarning):
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+
+    def _copy_unless_pruned(self, commit: Commit, local_attempts: set[str]) -> None:
+        attempt = commit.root.attempt
+        there = [copy for copy in self._view.copies_of(commit.root.step or 0, MIRROR) if copy.root.attempt == attempt]
+        if there:  # Only its metrics are missing.
+            self.place.set_metrics(there[0], commit.root.metrics, commit.root.revision)
+            return
         with self._mutex:
-            found = commits.scan(self._local)
-            doomed = retention.unwanted(found, self._policies)
-            self._copied_roots &= {digest(commit.data) for commit in found.commits}
-            wanted = [c for c in found.current if c not in doomed and digest(c.data) not in self._copied_roots]
-            commit = max(wanted, key=lambda c: (not c.root.partial, c.root.sequence), default=None)
-            self._copying = commit.root.attempt if commit else None
-            return commit
-
-    def _copy(self, commit: Commit, lock: Lock) -> None:
-        root = commit.root
-        folder = self._folder.child(commit.folder.name)
-        there = commits.find_commit(folder)
-        if isinstance(there, Commit) and root.partial and not there.root.partial:
-            folder = self._folder.child(schema.step_folder(root.step or 0, beside_whole=True))
-            there = commits.find_commit(folder)
-        replacing = commits.root_bytes(folder)
+            local = self._view.stored_in(LOCAL, commit.folder.name)
+            if local is None or local.root.attempt != attempt:
+                return
+            self._copying = attempt
         try:
-            only_metrics_changed = isinstance(there, Commit) and there.root.attempt == root.attempt
-            if not only_metrics_changed:
-                commits.abandon(folder, root.attempt)
-                folder.create()
-                self._copy_contents(commit, folder)
-                folder.sync()
-            lock.check()
-            folder.publish(schema.ROOT, commit.data, replacing)
+            self._copy(commit, local_attempts)
+            self._failed.discard(attempt)
+        except CheckpointError as error:
+            if isinstance(error, RunConflictError) or commit.is_current():  # Otherwise its successor is next.
+                raise
+        finally:
+            with self._mutex:
+                self._copying = None
+
+    def _copy(self, commit: Commit, local_attempts: set[str]) -> None:
+        name = commit.folder.name
+        folder = self.place.folder_for(schema.step_of(name) or 0, commit.root.partial, schema.is_beside_whole(name))
+        self.place.prepare(folder, commit.root.attempt, spared=local_attempts)
+        try:
+            self._copier.copy_files(commit, folder)
+            self.place.committed(commits.publish_as_owner(folder, commit.root, self.place.check))
         except BaseException:
-            commits.abandon(folder, root.attempt)
+            self.place.failed(folder)
             raise
-        with self._mutex:
-            self._newest_expected = max(self._newest_expected, root.sequence)
-        commits.clear(folder, [root.attempt])
-
-    def _copy_contents(self, commit: Commit, folder: Folder) -> None:
-        files = {}
-        for writer in commit.root.indexes:
-            for file in checked_reads.read_index(commit, writer).files:
-                content = tuple(extent.digest for extent in checked_reads.extents(file))
-                is_linked = self._links and content in self._files and folder.link(file.name, *self._files[content])
-                if not is_linked:
-                    _copy_file(commit, file, folder)
-                files[content] = (folder, file.name)
-        indexes: list[int | None] = list(commit.root.indexes)
-        if commit.root.layout:
-            indexes.append(None)
-        for index in indexes:
-            folder.write(schema.index_name(commit.root.attempt, index), checked_reads.index_bytes(commit, index))
-        self._files = files
-
-
-def _copy_file(commit: Commit, file: File, folder: Folder) -> None:
-    """Copies one data file. Each block is checked on the way, so that damage doesn't spread."""
-    extents = list(checked_reads.extents(file))
-    buffers = [allocate(min(BLOCK_SIZE, file.size)) for _ in range(min(folder.threads, len(extents)))]
-    with checked_reads.open_data(commit, file) as reader, folder.writer(file.name, file.stored_size) as writer:
-
-        def copy(extent: checked_reads.Extent, thread: int) -> None:
-            writer.write(extent.position, checked_reads.read_extent(commit, file, reader, extent, buffers[thread]))
-
-        run_each(copy, extents, len(buffers))
-        writer.finish()

@@ -2,16 +2,19 @@
 
 import functools
 import warnings
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
+
+import msgspec
 
 from relight._api.adapter_table import ADAPTERS
 from relight._api.broadcast import broadcast_source
 from relight._base.errors import CheckpointWarning, CorruptCheckpointError
+from relight._native.lineage import Lineage
 from relight._native.reader import NativeSource
 from relight._ranks.world import Meeting
-from relight._run import lineage
-from relight._run.lineage import Candidate, RootLocation
+from relight._run import resume_candidates
+from relight._run.resume_candidates import Candidate, RootLocation
 from relight._run.run import Run
 from relight._source.source import Source
 from relight._state import restorer
@@ -31,47 +34,60 @@ def resume(
     run: Run, state: MutableMapping[str, Any], request: ResumeRequest, meeting: Meeting
 ) -> tuple[Restored, Source | None]:
     """Collective. Returns the report and the checkpoint that was restored, which is None in a new run."""
-    by_node = run.gather_holdings(meeting)
+    by_node, newest = run.open(meeting)
     untried: list[Candidate] = []  # Like `by_node`, it is filled only on rank 0.
 
     def list_candidates() -> list[str]:
-        untried.extend(lineage.candidates(by_node, request.step, str(run)))
+        warning = resume_candidates.check_rootless(by_node, str(run), CorruptCheckpointError)
+        untried.extend(resume_candidates.candidates(by_node, request.step, str(run)))
+        if warning:
+            warnings.warn(warning, CheckpointWarning, stacklevel=1)
         return [problem for holdings in by_node.values() for problem in holdings.unreadable.values()]
 
-    def next_candidate() -> Candidate | None:
-        return untried.pop(0) if untried else None
+    def next_locations() -> dict[int, RootLocation] | None:
+        return untried.pop(0).locations if untried else None
+
+    def decide_lineage(source: NativeSource) -> tuple[bytes, str | None]:
+        root = source.commit.root
+        lineage = resume_candidates.lineage_after(by_node, root, rolled_back=request.step is not None)
+        return msgspec.msgpack.encode(lineage), resume_candidates.advice_on_health(by_node, root, lineage)
 
     problems = meeting.ask_first(list_candidates)
-    passed_over = [_warn_of_corrupt(problem) for problem in problems]
-    while candidate := meeting.ask_first(next_candidate):
-        attempt, locations = candidate
-        node = 0 if request.broadcast else run.leaders(meeting)[meeting.world.rank]
+    notes = [_warn_of_corrupt(problem) for problem in problems]
+    while locations := meeting.ask_first(next_locations):
+        node = 0 if request.broadcast else run.find_leaders(meeting)[meeting.world.rank]
+        open_source = _opener(run, RootLocation(*locations[node]), meeting.world.rank)
         try:
-            restored, source = _restore(run, state, RootLocation(*locations[node]), request, meeting)
+            restored, source = _restore(open_source, state, request, meeting)
         except CorruptCheckpointError as error:
             problems.append(str(error))
-            passed_over.append(_warn_of_corrupt(str(error).removesuffix(restorer.PARTLY_LOADED)))
+            notes.append(_warn_of_corrupt(str(error).removesuffix(restorer.PARTLY_LOADED)))
             continue
-        rolled_back = request.step is not None
-        run.adopt(meeting.ask_first(functools.partial(lineage.set_aside, by_node, attempt, rolled_back)))
-        restored.notes.extend(passed_over)
+        lineage, advice = meeting.ask_first(lambda: decide_lineage(open_source()))  # noqa: B023 - it is called at once
+        run.adopt(newest, msgspec.msgpack.decode(lineage, type=Lineage))
+        if advice:
+            notes.append(advice)
+            if meeting.world.rank == 0:
+                warnings.warn(advice, CheckpointWarning, stacklevel=3)
+        restored.notes.extend(notes)
         return restored, source
 
     if problems:
-        raise lineage.all_corrupt(str(run), problems)
-    run.adopt()
+        raise resume_candidates.all_corrupt(str(run), problems)
+    fresh = meeting.ask_first(lambda: msgspec.msgpack.encode(resume_candidates.fresh_lineage(by_node)))
+    run.adopt(newest, msgspec.msgpack.decode(fresh, type=Lineage))
     return Restored(), None
 
 
+def _opener(run: Run, location: RootLocation, rank: int) -> Callable[[], NativeSource]:
+    """A function that opens the checkpoint when it is first called, so that its errors arise inside the restore."""
+    return functools.cache(lambda: NativeSource(run.read(location, rank)))
+
+
 def _restore(
-    run: Run, state: MutableMapping[str, Any], location: RootLocation, request: ResumeRequest, meeting: Meeting
+    open_source: Callable[[], Source], state: MutableMapping[str, Any], request: ResumeRequest, meeting: Meeting
 ) -> tuple[Restored, Source]:
     world = meeting.world
-
-    @functools.cache
-    def open_source() -> Source:
-        return NativeSource(run.read(location, world.rank))
-
     if not request.broadcast or world.size == 1:
         return restorer.restore(state, ADAPTERS, open_source, request.options, meeting), open_source()
     # A failed broadcast ends its meeting, and the outer meeting has to go on to the next candidate.

@@ -1,12 +1,14 @@
 """Which checkpoints to keep: the policies, and the pure function that applies them."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from relight._api.checkpoint import Checkpoint
-from relight._native.commits import Commit, Scan
+from relight._api.checkpoint import Checkpoint, commit_of
+from relight._native.commits import Commit
+from relight._run.run_view import ANYWHERE, RunView
 
 
 def _require_positive(value: Any, name: str) -> None:
@@ -31,9 +33,6 @@ class Last:
 
     def __post_init__(self) -> None:
         _require_positive(self.n, "the number to keep")
-
-    def _select(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-        return checkpoints[-self.n :]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,8 +61,11 @@ class Best:
         _require_positive(self.n, "n")
 
     def _select(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-        ranked = [c for c in checkpoints if not math.isnan(c.metrics.get(self.metric, math.nan))]
-        return sorted(ranked, key=lambda c: c.metrics[self.metric], reverse=self.mode == "max")[: self.n]
+        ranked = [each for each in checkpoints if not math.isnan(each.metrics.get(self.metric, math.nan))]
+        ranked.sort(key=lambda each: each.metrics[self.metric], reverse=self.mode == "max")
+        # One with non-finite parameters comes after every healthy one, whatever its metric says.
+        diverged = itertools.filterfalse(_is_healthy, ranked)
+        return list(itertools.islice(itertools.chain(filter(_is_healthy, ranked), diverged), self.n))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +84,6 @@ class Every:
 
     def __post_init__(self) -> None:
         _require_positive(self.steps, "steps")
-
-    def _select(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-        return [c for c in checkpoints if c.step is not None and c.step % self.steps == 0]
 
 
 Policy = Last | Best | Every | Callable[[Checkpoint], bool]
@@ -105,27 +104,61 @@ def policies_of(keep: Keep) -> list[Policy] | None:
     return policies
 
 
-def unwanted(found: Scan, policies: Sequence[Policy] | None) -> list[Commit]:
-    """The checkpoints that no policy wants, oldest first. The newest is always wanted.
+class Verdict(NamedTuple):
+    """What the policies let go, oldest first, and the checkpoints whose being kept is the reason for that."""
+
+    unwanted: list[Commit]
+    witnesses: list[Commit]
+
+
+def judge(view: RunView, place: int, policies: Sequence[Policy] | None) -> Verdict:
+    """Applies the policies to what one place holds. The newest checkpoint and the newest healthy one always stay.
 
     Partial checkpoints are judged among themselves, so that none displaces a whole one.
     """
-    if policies is None:
-        return []
-    doomed = []
-    for partial in (False, True):
-        group = {Checkpoint(commit): commit for commit in found.current if commit.root.partial == partial}
-        checkpoints = list(group)
-        wanted = set(checkpoints[-1:])
-        for policy in policies:
-            if callable(policy):
-                wanted.update(filter(policy, checkpoints))
-            else:
-                wanted.update(policy._select(checkpoints))
-        doomed += [commit for checkpoint, commit in group.items() if checkpoint not in wanted]
-    return sorted(doomed, key=lambda commit: commit.root.sequence)
+    unwanted: list[Checkpoint] = []
+    witnesses: list[Checkpoint] = []
+    for partial in (False, True) if policies is not None else ():
+        checkpoints = view.standing(place, partial)
+        going = _not_kept_for_their_own_sake(checkpoints, policies or ())
+        if going:
+            kept = [checkpoints[-1], *filter(None, [newest_healthy(checkpoints)])]
+            for policy in policies or ():
+                if isinstance(policy, Best):
+                    kept += policy._select(checkpoints)
+            unwanted += [checkpoint for checkpoint in going if checkpoint not in kept]
+            witnesses += kept
+    return Verdict(sorted(map(commit_of, unwanted), key=Commit.order), list(map(commit_of, witnesses)))
 
 
-def best(found: Scan, policy: Best) -> Checkpoint | None:
-    """The checkpoint that `policy` ranks first, among those that aren't set aside."""
-    return next(iter(policy._select([Checkpoint(commit) for commit in found.current])), None)
+def _not_kept_for_their_own_sake(checkpoints: list[Checkpoint], policies: Sequence[Policy]) -> list[Checkpoint]:
+    """Those that only a ranking could still save. Each policy narrows the list, which in a long run soon is short."""
+    last = max((policy.n for policy in policies if isinstance(policy, Last)), default=1)
+    going = checkpoints[:-last]
+    for policy in policies:
+        if isinstance(policy, Every):
+            going = [checkpoint for checkpoint in going if checkpoint.step is None or checkpoint.step % policy.steps]
+        elif callable(policy):
+            going = list(itertools.filterfalse(policy, going))
+    return going
+
+
+def newest(view: RunView, place: int) -> Commit | None:
+    """The whole checkpoint that a resume would take."""
+    checkpoints = view.standing(place, partial=False)
+    return commit_of(checkpoints[-1]) if checkpoints else None
+
+
+def newest_healthy(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    return next(filter(_is_healthy, reversed(checkpoints)), None)
+
+
+def best(view: RunView, policy: Best) -> Checkpoint | None:
+    """The checkpoint that `policy` ranks first, among the standing ones in all places."""
+    checkpoints = view.standing(ANYWHERE, partial=False) + view.standing(ANYWHERE, partial=True)
+    checkpoints.sort(key=lambda checkpoint: commit_of(checkpoint).order())
+    return next(iter(policy._select(checkpoints)), None)
+
+
+def _is_healthy(checkpoint: Checkpoint) -> bool:
+    return not commit_of(checkpoint).root.non_finite

@@ -1,31 +1,28 @@
-"""A run's folder, as its one writer sees it: the lock, the order of commits, pruning and the mirror."""
+"""A run, as its one writer sees it: the order of commits, its lineage, and the places where it is kept."""
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
-from relight._base import errors
-from relight._base.errors import (
-    CheckpointError,
-    CheckpointNotFoundError,
-    CheckpointWarning,
-    RunConflictError,
-    StorageError,
-)
+from relight._base.errors import CheckpointNotFoundError, CheckpointWarning, RunConflictError, StorageError
 from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
 from relight._native.committer import Destination, Label
-from relight._native.topology import find_leaders
+from relight._native.lineage import Lineage
+from relight._native.topology import find_leaders, on_leaders
 from relight._ranks.world import Meeting
-from relight._run import retention
-from relight._run.lineage import Held, Holdings, RootLocation
-from relight._run.mirror import Mirror
-from relight._storage import Folder, Lock
+from relight._run import resume_candidates, retention
+from relight._run.mirror import LOCAL, MIRROR, Mirror
+from relight._run.place import Place
+from relight._run.resume_candidates import Held, Holdings, RootLocation
+from relight._run.run_view import ANYWHERE, RunView
+from relight._storage import Folder
 
-R = TypeVar("R")
+# A superseded writer may still publish what it was writing. Skipping this many numbers keeps that older than ours.
+_SEQUENCE_GAP = 1 << 20
 
 
 class _Placement(NamedTuple):
@@ -38,9 +35,9 @@ class _Placement(NamedTuple):
 class Run:
     """The `SaveTarget` of a `Checkpointer`. Every rank has one, but only the leaders lock and change folders.
 
-    It owns the lock, the sequence number, the list of what is set aside, and the `Mirror`. The save thread calls
-    `finish` and `abort`, and `on_commit` may call `scan` and `record` from there. The training thread calls the rest,
-    and only after it has waited for the pending save, so the two threads never use a `Run` at the same time.
+    It owns the sequence number, the lineage, the `RunView`, the local `Place` and the `Mirror`. The thread that writes
+    a save calls `finish` or `abort`, and `on_commit` may call `view` and `record` from there. Any other call comes
+    after the pending save has ended, so two threads never use a `Run` at the same time.
 
     Args:
         policies: What to keep, or None for everything.
@@ -68,13 +65,15 @@ class Run:
         self._links = links
         self._on_commit = on_commit
         self._leaders: list[int] | None = None
-        self._lock: Lock | None = None
+
+        self._lineage = Lineage(schema.new_attempt())
+        self._view = RunView(1 if mirror is None else 2, self._lineage)
+        self._place = Place(folder, LOCAL, self._view)
         self._mirror: Mirror | None = None
-        self._sequence = 0  # of the newest commit
-        self._own_sequence = 0  # the same, as it was when this writer last gave the run up
-        self._set_aside: tuple[str, ...] = ()
+        self._sequence = 0  # of the last commit that this writer made, or found and took for its own past
+        self._next_gap = 0
         self._is_claimed = False
-        self._needs_sweep = True
+        self._writing: Folder | None = None
         self._has_spared = False  # whether pruning has passed over a checkpoint that the mirror was copying
 
     @property
@@ -84,260 +83,249 @@ class Run:
     def __str__(self) -> str:
         return str(self._folder)
 
-    def gather_holdings(self, meeting: Meeting) -> dict[int, Holdings]:
-        """Collective. Takes the lock. Rank 0 gets what each node holds, by the rank of that node's leader."""
+    def open(self, meeting: Meeting) -> tuple[dict[int, Holdings], int]:
+        """Collective. Takes the locks and reads every place. Call `adopt` next to go on with what is there.
+
+        Returns:
+            What each node holds, by the rank of its leader, which only rank 0 gets; and the newest sequence number.
+        """
         if self._each_node:
-            self.leaders(meeting)
+            self.find_leaders(meeting)
         by_leader: dict[int, Holdings] = {}
 
         def own_holdings() -> bytes:
-            return msgspec.msgpack.encode(self._open(meeting.world.rank))
+            return msgspec.msgpack.encode(self._open_places(meeting.world.rank))
 
-        def newest_sequence(answers: dict[int, bytes]) -> int:
+        def summarise(answers: dict[int, bytes]) -> tuple[int, bool]:
             for leader, answer in answers.items():
                 by_leader[leader] = msgspec.msgpack.decode(answer, type=Holdings)
-            return max((held.sequence for holdings in by_leader.values() for held in holdings.held), default=0)
+            newest = max((held.sequence for holdings in by_leader.values() for held in holdings.held), default=0)
+            return newest, any(holdings.has_rival for holdings in by_leader.values())
 
-        self._sequence = max(self._sequence, self._on_leaders(meeting, own_holdings, newest_sequence))
-        if self._mirror:
-            self._mirror.expect_up_to(self._sequence)
-        return by_leader
+        newest, has_rival = on_leaders(meeting, self._leaders, own_holdings, summarise)
+        if has_rival:
+            self._next_gap = _SEQUENCE_GAP
+        return by_leader, newest
 
-    def adopt(self, set_aside: Sequence[str] | None = None) -> None:
-        """Takes what is in the folder for this run's own past, less the attempts in `set_aside`."""
-        if set_aside is not None:
-            self._set_aside = tuple(set_aside)
+    def adopt(self, newest: int, lineage: Lineage) -> None:
+        """Takes what `open` found for this run's own past, as far as `lineage` includes it."""
+        self._sequence = max(self._sequence, newest)
+        self._lineage = lineage
+        self._view.follow(lineage)
         self._is_claimed = True
+        if self._mirror:
+            self._mirror.expect_up_to(newest)
 
-    def leaders(self, meeting: Meeting) -> list[int]:
-        """For each rank, the first rank that shares its folder. It is collective the first time."""
+    def find_leaders(self, meeting: Meeting) -> list[int]:
+        """For each rank, the first rank that shares its folder. The first call is collective, and probes the folder."""
         if self._leaders is None:
             self._leaders = find_leaders(self._folder, meeting, self._each_node)
         return self._leaders
 
     def read(self, location: RootLocation, rank: int) -> Commit:
-        """The checkpoint at a location that `gather_holdings` gave for the node of `rank`."""
-        place = self._mirror_of(rank) if location.in_mirror else self._folder
-        assert place
-        return commits.read_commit(place.child(location.folder), location.name)
+        """The checkpoint at a location that `open` gave for the node of `rank`."""
+        return commits.read_commit(self._folders_of(rank)[location.place].child(location.folder), location.name)
 
     def reserve(self, label: Label, meeting: Meeting) -> Destination:
+        """Refuses a folder that holds another run, clears debris, and gives the save its folder and its number."""
         assert label.step is not None
         step = label.step
         leaders = self._claim(meeting)
 
         def choose(answers: dict[int, Any]) -> tuple[str, str, dict[str, float]]:
             placements = {leader: _Placement(*answer) for leader, answer in answers.items()}
-            # The longer name is the one beside a whole checkpoint, which some node has.
-            name = max(placement.folder_name for placement in placements.values())
+            # A longer name is one that some node needs, because the usual one is taken or unsafe there.
+            name = max((placement.folder_name for placement in placements.values()), key=len)
             return name, schema.new_attempt(), placements[0].inherited_metrics
 
-        name, attempt, inherited_metrics = self._on_leaders(meeting, lambda: self._place(step, label.partial), choose)
-        self._sequence += 1
+        name, attempt, metrics = on_leaders(meeting, leaders, lambda: self._propose(step, label.partial), choose)
+        self._writing = self._folder.child(name)
+        if self._place.is_open:
+            self._place.prepare(self._writing, attempt)
+        self._sequence += 1 + self._next_gap
+        self._next_gap = 0
         return Destination(
-            folder=self._folder.child(name),
+            folder=self._writing,
             leaders=leaders,
-            lock=self._lock,
+            ledger=self._place.ledger if self._place.is_open else None,
             attempt=attempt,
             sequence=self._sequence,
-            set_aside=self._set_aside,
-            inherited_metrics=inherited_metrics,
+            lineage=self._lineage,
+            inherited_metrics=metrics,
         )
 
     def finish(self, published: Commit | None) -> None:
         if published:
+            self._place.committed(published)
             try:
                 self._on_commit(published)
             finally:
-                self._tidy(published)
+                self._tidy(is_whole=not published.root.partial)
+            if published.root.non_finite and 0 in published.root.indexes:
+                healthy = retention.newest_healthy(self._view.standing(ANYWHERE, partial=False))
+                message = resume_candidates.non_finite_warning(published.root, healthy.step if healthy else None)
+                warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def abort(self) -> None:
-        self._needs_sweep = True
+        if self._writing:
+            self._place.failed(self._writing)
 
     def record(self, step: int, metrics: Mapping[str, float], meeting: Meeting) -> None:
         """Collective. Adds rank 0's `metrics` to the checkpoints of `step`."""
-        self._claim(meeting)
+        leaders = self._claim(meeting)
         agreed = meeting.ask_first(lambda: metrics)
-        self._on_leaders(meeting, lambda: self._add_metrics(step, agreed), lambda _: None)
+        on_leaders(meeting, leaders, lambda: self._add_metrics(step, agreed), lambda _: None)
 
-    def scan(self, rank: int) -> Scan:
-        """The run's checkpoints in the folder and in the mirror, as this writer counts them."""
-        by_attempt = {}
-        for commit in (*self._scan_mirror(rank, needed=False).commits, *commits.scan(self._folder).commits):
-            by_attempt[commit.root.attempt] = commit  # The local copy comes later, and wins.
-        ordered = sorted(by_attempt.values(), key=lambda commit: commit.root.sequence)
-        set_aside: tuple[str, ...] = ()
-        if self._is_claimed:
-            set_aside = self._set_aside
-        elif ordered:
-            set_aside = ordered[-1].root.set_aside
-        return Scan(ordered, [], [], frozenset(set_aside))
+    def record_alone(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Adds `metrics` without meeting the other ranks. It does nothing on a rank that isn't a leader."""
+        if not self._is_claimed:
+            raise RunConflictError(f"This Checkpointer isn't writing {self._folder}. Call resume() first.")
+        if self._place.is_open:
+            self._add_metrics(step, metrics)
+
+    def view(self, rank: int) -> RunView:
+        """What the places of that rank's node hold at this moment. It needs no lock."""
+        folder, *mirrors = self._folders_of(rank)
+        found = [commits.scan(folder).commits]
+        for mirror in mirrors:
+            try:
+                found.append(commits.scan(mirror).commits)
+            except StorageError as error:
+                _warn_of_mirror(error)
+        return RunView.of(found, self._lineage if self._is_claimed else None)
 
     def drain(self) -> None:
         """Waits for the mirror to catch up, and raises if it can't."""
         if self._mirror:
             self._mirror.drain()
-            if self._has_spared:
-                with self._warning_of_failure():
-                    self._prune()
+            if self._has_spared and self._is_claimed:
+                self._prune(is_whole=False)
 
     def release(self) -> None:
         """Gives up the locks. This writer can go on later, unless another has added to the run in between."""
-        if self._is_claimed:  # A resume that failed doesn't make the run ours.
-            self._is_claimed = False
-            self._own_sequence = self._sequence
-        lock, self._lock = self._lock, None
-        with lock or contextlib.nullcontext():
+        self._is_claimed = False
+        try:
             if self._mirror:
-                self._mirror.close()
+                self._mirror.place.close()
+        finally:
+            self._place.close()
 
     def _claim(self, meeting: Meeting) -> list[int]:
         """Makes sure that writing here harms no other run. Returns the leaders."""
         if not self._is_claimed:
-            self._sequence = self._own_sequence
-            by_leader = self.gather_holdings(meeting)
+            by_leader, newest = self.open(meeting)
             try:
-                meeting.ask_first(lambda: self._refuse_another_run(by_leader))
+                meeting.ask_first(lambda: self._refuse_another_run(by_leader, newest))
             except RunConflictError:
                 self.release()
                 raise
-            self.adopt()
-        return self.leaders(meeting)
+            self.adopt(newest, self._lineage)
+        return self.find_leaders(meeting)
 
-    def _refuse_another_run(self, by_leader: dict[int, Holdings]) -> None:
-        has_newer = self._sequence > self._own_sequence
-        has_damaged = not self._own_sequence and any(holdings.unreadable for holdings in by_leader.values())
-        if has_newer or has_damaged:
+    def _refuse_another_run(self, by_leader: dict[int, Holdings], newest: int) -> None:
+        is_new_writer = self._sequence == 0
+        has_damaged = any(holdings.unreadable for holdings in by_leader.values())
+        if newest > self._sequence or (is_new_writer and has_damaged):
             places = f"{self._folder} or its mirror" if self._mirror_folder else self._folder
             raise RunConflictError(f"{places} already holds a run. Call resume() first, or use another folder.")
+        warning = resume_candidates.check_rootless(by_leader, str(self), RunConflictError)
+        if warning and is_new_writer:
+            warnings.warn(warning, CheckpointWarning, stacklevel=1)
 
-    def _on_leaders(self, meeting: Meeting, work: Callable[[], Any], judge: Callable[[dict[int, Any]], R]) -> R:
-        """Runs `work` on each leader, and `judge` on their results. A leader's error is raised on every rank."""
-        rank = meeting.world.rank
-        if meeting.world.size == 1:
-            return judge({0: work()})
-        message = None
-        if rank == (self._leaders[rank] if self._leaders else 0):
-            try:
-                message = [None, work()]
-            except CheckpointError as error:
-                message = [type(error).__name__, f"{error} (On rank {rank}.)"]
-
-        def collect(messages: list[Any]) -> R:
-            results = {}
-            for leader, sent in enumerate(messages):
-                if sent:
-                    error_class, result = sent
-                    if error_class:
-                        raise getattr(errors, error_class, CheckpointError)(result)
-                    results[leader] = result
-            return judge(results)
-
-        return meeting.decide(message, collect, (CheckpointError,))
-
-    def _open(self, rank: int) -> Holdings:
-        """Locks this node's folder, and lists what it and its mirror hold."""
+    def _open_places(self, rank: int) -> Holdings:
+        """Locks this node's folder and its mirror, and lists what they hold."""
         if commits.is_checkpoint(self._folder):
             raise RunConflictError(
                 f"{self._folder} is one checkpoint, not a run. Use relight.restore, or name its parent."
             )
-        self._lock = self._lock or self._folder.lock()
-        if not self._mirror and (mirror_folder := self._mirror_of(rank)):
-            self._mirror = Mirror(self._folder, mirror_folder, self._policies, self._links)
+        scans = [self._place.open()]
+        places = [self._place]
+        if self._mirror_folder:
+            if self._mirror is None:
+                place = Place(self._folders_of(rank)[MIRROR], MIRROR, self._view)
+                self._mirror = Mirror(place, self._view, self._policies, self._links)
+            places.append(self._mirror.place)
+            try:
+                scans.append(self._open_mirror(self._mirror))
+            except StorageError as error:
+                if not scans[LOCAL].commits:  # An unreadable mirror must not be taken for a new run.
+                    raise
+                _warn_of_mirror(error)
 
-        local = commits.scan(self._folder)
-        # With nothing here, an unreadable mirror must not be taken for a new run.
-        mirrored = self._scan_mirror(rank, needed=not local.commits)
-        held = [Held.of(commit, in_mirror=False) for commit in local.commits]
-        held += [Held.of(commit, in_mirror=True) for commit in mirrored.commits]
+        held = [Held.of(commit, place) for place, scan in enumerate(scans) for commit in scan.commits]
         if self._each_node:
-            held += [Held.of(old, in_mirror=False) for commit in local.commits for old in commits.replaced_by(commit)]
-        damaged = {str(folder): str(error) for folder, error in (*local.unreadable, *mirrored.unreadable)}
-        return Holdings(held, damaged)
+            held += [Held.of(old, LOCAL) for commit in scans[LOCAL].commits for old in commits.replaced_by(commit)]
+        newest = max((commit for scan in scans for commit in scan.commits), key=Commit.order, default=None)
+        rootless = [] if held else commits.with_our_files(folder for scan in scans for folder in scan.rootless)
+        return Holdings(
+            held=held,
+            lineage=Lineage.of(newest.root) if newest else Lineage(),
+            unreadable={str(folder): str(error) for scan in scans for folder, error in scan.unreadable},
+            rootless={str(folder): schema.step_of(folder.name) or 0 for folder in rootless},
+            is_complete=len(scans) == len(places),
+            has_rival=any(place.is_open and place.ledger.has_rival for place in places),
+        )
 
-    def _place(self, step: int, partial: bool) -> _Placement:
-        assert self._lock
-        self._lock.check()
-        name = schema.step_folder(step)
-        old = commits.find_commit(self._folder.child(name))
-        old_is_partial = isinstance(old, Commit) and old.root.partial
-        if partial and old and not old_is_partial:
-            name = schema.step_folder(step, beside_whole=True)
-            old = commits.find_commit(self._folder.child(name))
-        if isinstance(old, commits.Unreadable) and not commits.is_checkpoint(old.folder):
-            raise RunConflictError(f"{old.folder} holds a {schema.ROOT} that isn't relight's. Move it away.")
+    def _open_mirror(self, mirror: Mirror) -> Scan:
+        """Takes the mirror over at once, so that an earlier job that wakes up can no longer write there."""
+        mirror.join()
+        mirror.place.folder.entries()  # A mirror that can't be reached should fail once, and not at each step below.
+        try:
+            return mirror.place.open()
+        except (StorageError, RunConflictError):  # It may still be readable. The first copy tries the lock again.
+            found = mirror.place.scan()
+            self._view.reset(MIRROR, found.commits)
+            return found
 
-        if self._needs_sweep:  # It comes before the write, since it may be debris that has filled the disk.
-            with contextlib.suppress(StorageError):  # `_tidy` tries again, and warns.
-                commits.sweep(commits.scan(self._folder), spare_replaced=True)
-                self._folder.delete(filter(schema.is_probe, self._folder.entries()))
-        if isinstance(old, Commit) and old.root.attempt not in self._set_aside:
-            return _Placement(name, old.metrics)
-        return _Placement(name, {})
+    def _propose(self, step: int, partial: bool) -> _Placement:
+        self._place.check()
+        replaced = self._view.newest(step, partial)
+        return _Placement(self._place.folder_for(step, partial).name, replaced.metrics if replaced else {})
 
     def _add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        assert self._lock
-        names = [schema.step_folder(step), schema.step_folder(step, beside_whole=True)]
-        found = [commit for name in names if (commit := commits.find_commit(self._folder.child(name)))]
-        if not found:
+        self._place.check()
+        if not self._view.copies_of(step, LOCAL):
+            self._place.refresh()
+        copies = [(self._place, commit) for commit in self._view.copies_of(step, LOCAL)]
+        if self._mirror:
+            # The mirror's thread passes on what the local folder has, so only the rest is written there now.
+            local_kinds = {commit.root.partial for _, commit in copies if self._view.stands(commit)}
+            for commit in self._view.copies_of(step, MIRROR):
+                if self._view.stands(commit) and commit.root.partial not in local_kinds:
+                    self._mirror.claim()
+                    copies.append((self._mirror.place, commit))
+        if not copies:
+            if isinstance(found := commits.find_commit(self._place.folder_for(step, False)), commits.Unreadable):
+                raise found.error
             raise CheckpointNotFoundError(
                 f"{self._folder} has no checkpoint of step {step}: it was pruned, or never saved."
             )
-        self._lock.check()
-        for commit in found:
-            if not isinstance(commit, Commit):
-                raise commit.error
-            root = msgspec.structs.replace(commit.root, metrics=commits.stored_metrics({**commit.metrics, **metrics}))
-            commits.publish(commit.folder, root, commit.data)
-        self._tidy(None)
+        for place, commit in copies:
+            everywhere = self._view.copies_of(step, LOCAL) + self._view.copies_of(step, MIRROR)
+            revision = 1 + max(copy.root.revision for copy in [commit, *everywhere])
+            place.set_metrics(commit, commits.stored_metrics(metrics), revision)
+        self._tidy(is_whole=False)
 
-    def _tidy(self, published: Commit | None) -> None:
-        """Clears debris, prunes, and wakes the mirror. It runs only after a root has been published."""
+    def _tidy(self, is_whole: bool) -> None:
         try:
-            with self._warning_of_failure():
-                if published:
-                    commits.clear(published.folder, [published.root.attempt])
-                    if self._needs_sweep and not published.root.partial:
-                        commits.sweep(commits.scan(self._folder))
-                        self._needs_sweep = False
-                self._prune()
+            self._prune(is_whole)
         finally:
             if self._mirror:
                 self._mirror.wake()
 
-    def _prune(self) -> None:
-        if not (self._policies and self._lock):
-            return
+    def _prune(self, is_whole: bool) -> None:
+        """`is_whole` says that every node has just committed a whole checkpoint, and so needs no replaced one."""
         with self._mirror.paused() if self._mirror else contextlib.nullcontext() as being_copied:
-            self._lock.check()
-            found = commits.scan(self._folder)._replace(set_aside=frozenset(self._set_aside))
-            for commit in retention.unwanted(found, self._policies):
-                if commit.root.attempt == being_copied:
-                    self._has_spared = True
-                else:
-                    commits.remove(commit)
+            self._has_spared = self._place.tidy(self._policies, in_use=being_copied, spare_replaced=not is_whole)
 
-    @contextlib.contextmanager
-    def _warning_of_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except StorageError as error:
-            self._needs_sweep = True
-            message = f"The checkpoint is saved, but older ones could not be cleared: {error}"
-            warnings.warn(message, CheckpointWarning, stacklevel=1)
+    def _folders_of(self, rank: int) -> list[Folder]:
+        """The places of that rank's node, nearest first."""
+        if self._mirror_folder is None:
+            return [self._folder]
+        if self._leaders and any(self._leaders):
+            return [self._folder, self._mirror_folder.child(f"node-{self._leaders[rank]}")]
+        return [self._folder, self._mirror_folder]
 
-    def _mirror_of(self, rank: int) -> Folder | None:
-        if self._mirror_folder and self._leaders and any(self._leaders):
-            return self._mirror_folder.child(f"node-{self._leaders[rank]}")
-        return self._mirror_folder
 
-    def _scan_mirror(self, rank: int, needed: bool) -> Scan:
-        """A mirror that can't be read counts as empty, with a warning, unless it is `needed`."""
-        try:
-            if folder := self._mirror_of(rank):
-                return commits.scan(folder)
-        except StorageError as error:
-            if needed:
-                raise
-            warnings.warn(f"Going on without the mirror, which can't be read: {error}", CheckpointWarning, 1)
-        return Scan([], [], [], frozenset())
+def _warn_of_mirror(error: StorageError) -> None:
+    warnings.warn(f"Going on without the mirror, which can't be read: {error}", CheckpointWarning, stacklevel=1)

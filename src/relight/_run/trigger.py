@@ -21,6 +21,11 @@ class Trigger:
         self._step = 0
         self._deadline = time.monotonic() + schedule.seconds
 
+    @property
+    def has_signal(self) -> bool:
+        """Whether this rank knows of a signal. Any thread may ask."""
+        return bool(self._signals.pending or self._agreed_signal)
+
     def restart(self, step: int) -> None:
         """Counts steps and time from here, after a save or a resume."""
         self._step = step

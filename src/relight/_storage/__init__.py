@@ -8,10 +8,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from relight._storage import urls
-from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock
+from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock, LockGoneError, Note
 from relight._storage.local import LocalFolder
 
-__all__ = ["LOCK", "PENDING", "Entry", "FileReader", "FileWriter", "Folder", "Location", "Lock", "locate"]
+__all__ = [
+    "LOCK",
+    "PENDING",
+    "Entry",
+    "FileReader",
+    "FileWriter",
+    "Folder",
+    "Location",
+    "Lock",
+    "LockGoneError",
+    "Note",
+    "locate",
+]
 
 Location = str | os.PathLike[str]
 

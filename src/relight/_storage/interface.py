@@ -3,19 +3,44 @@
 A missing file is a `CheckpointNotFoundError`. Every other failure is a `StorageError`.
 """
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+from relight._base.errors import RunConflictError
+
 LOCK = ".relight-lock"  # The name of the file that says who may write in a folder.
-PENDING = ".relight-pending"  # Ends the name of a file that `publish` hasn't renamed yet.
+PENDING = ".relight-pending"  # Ends the name of a file that has yet to be renamed into its place.
+
+
+def pending_name(name: str) -> str:
+    """A temporary name for a file that will be renamed to `name`. No other writer can come to use it."""
+    return f"{name}.{secrets.token_hex(6)}{PENDING}"
+
+
+class LockGoneError(RunConflictError):
+    """The lock file has vanished, or is nobody's. Another writer may have come and gone."""
+
+
+class Note(NamedTuple):
+    """Something that a lock's owner wants its successors to know. The lock only carries it."""
+
+    kind: str
+    folder: str
+    attempt: str = ""
+    by_rival: bool = False  # whether its writer was superseded, and may still be running
 
 
 class Entry(NamedTuple):
-    """A file or folder in a listing. `size` is in bytes, and means nothing for a folder."""
+    """A file or folder in a listing. `size` is in bytes, and means nothing for a folder.
+
+    A symbolic link has the entry of what it leads to.
+    """
 
     is_folder: bool
     size: int
+    is_dangling: bool = False  # a link that leads nowhere, which only a listing shows
 
 
 class _Closing(ABC):
@@ -73,11 +98,27 @@ class FileWriter(_Closing):
 
 
 class Lock(_Closing):
-    """The right to write in a folder. A dead holder never blocks the next one."""
+    """The right to write in a folder. A dead owner never blocks the next one.
+
+    Attributes:
+        has_rival: Whether it was taken from an owner that may still be running, on a host where we can't look.
+        inherited: The notes that the last owner left. They stay in the lock until `set_notes` is called.
+    """
+
+    has_rival: bool
+    inherited: tuple[Note, ...]
 
     @abstractmethod
     def check(self) -> None:
-        """Raises `RunConflictError` if another writer has taken over."""
+        """Raises `RunConflictError` if another writer has taken over, or `LockGoneError` if the lock has vanished."""
+
+    @abstractmethod
+    def set_notes(self, notes: Sequence[Note]) -> None:
+        """Replaces the notes. It raises as `check` does, unless whoever takes the lock over is sure to see them."""
+
+    @abstractmethod
+    def close(self, lasting: Sequence[Note] = ()) -> None:
+        """Frees the lock. Its file stays only if there are `lasting` notes for later owners."""
 
 
 class Folder(ABC):
@@ -157,9 +198,22 @@ class Folder(ABC):
     def lock(self) -> Lock:
         """Creates the folder and locks it, or raises `RunConflictError`. It may add the file `LOCK`."""
 
+    @abstractmethod
     def overwriter(self, name: str, size: int) -> FileWriter:
-        """Starts a file that replaces any of that name when it finishes. Only stores that can't rename have this."""
-        raise NotImplementedError
+        """Starts a file that atomically replaces any of that name when it finishes."""
+
+    def is_link(self) -> bool:
+        """Whether the folder itself is a symbolic link."""
+        return False
+
+    def leads_nowhere(self) -> bool:
+        """Whether its path goes through a symbolic link whose target is missing, as when that isn't mounted."""
+        return False
+
+    def link_if_sized(self, name: str, source: "Folder", source_name: str, size: int) -> bool:
+        """Like `link`, but a source that has been cut short or added to is passed over."""
+        entry = source.stat(source_name)
+        return entry is not None and entry.size == size and self.link(name, source, source_name)
 
     def read(self, name: str, limit: int) -> bytes:
         """Returns a small file whole, or its first `limit` bytes."""

@@ -5,11 +5,27 @@ import os
 import stat
 from collections.abc import Iterable
 
-from relight._base.errors import RunConflictError
-from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock
+from relight._base.errors import RunConflictError, StorageError
+from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock, pending_name
 from relight._storage.local_files import LocalReader, LocalWriter
 from relight._storage.local_lock import LocalLock
 from relight._storage.system_calls import UNSUPPORTED, fsync, retried, translated
+
+_PUBLISH_TRIES = 3
+
+
+class _ReplacingWriter(LocalWriter):
+    """Writes under a temporary name, and renames the file into its place once it is durable."""
+
+    def __init__(self, path: str, size: int) -> None:
+        self._final_path = path
+        self._pending_path = pending_name(path)
+        super().__init__(self._pending_path, size)
+
+    def finish(self) -> None:
+        super().finish()
+        with translated("write", self._final_path):
+            retried(os.replace, self._pending_path, self._final_path)
 
 
 class LocalFolder(Folder):
@@ -46,8 +62,10 @@ class LocalFolder(Folder):
         entries = {}
         for name in names:
             entry = self.stat(name)
-            if entry is not None:  # It may have been deleted since the listing.
+            if entry is not None:
                 entries[name] = entry
+            elif os.path.islink(self._at(name)):  # Otherwise it has been deleted since the listing.
+                entries[name] = Entry(is_folder=False, size=0, is_dangling=True)
         return entries
 
     def stat(self, name: str) -> Entry | None:
@@ -65,6 +83,19 @@ class LocalFolder(Folder):
     def writer(self, name: str, size: int) -> FileWriter:
         with translated("write", self.path_of(name)):
             return LocalWriter(self._at(name), size)
+
+    def overwriter(self, name: str, size: int) -> FileWriter:
+        with translated("write", self.path_of(name)):
+            return _ReplacingWriter(self._at(name), size)
+
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
+    def leads_nowhere(self) -> bool:
+        nearest = self.path
+        while not os.path.lexists(nearest):
+            nearest = os.path.dirname(nearest)
+        return os.path.islink(nearest) and not os.path.exists(nearest)
 
     def create(self) -> None:
         parent = self.parent()
@@ -88,17 +119,22 @@ class LocalFolder(Folder):
                 os.close(fd)
 
     def publish(self, name: str, data: bytes, replacing: bytes | None) -> None:
-        pending = name + PENDING
-        self.delete([pending])
-        self.write(pending, data)
-        try:
-            if not self._holds(name, replacing):
-                raise RunConflictError(f"Another process wrote {self.path_of(name)}. Give each run its own folder.")
-            self._rename(pending, name, data)
-        except BaseException:
-            self.delete([pending])
-            raise
-        self.sync()
+        # File systems have no compare-and-set. Each writer stages its file, removes those that others have staged,
+        # and only then compares. Of two that race, one either loses its staged file or sees the other's result.
+        for _ in range(_PUBLISH_TRIES):
+            pending = pending_name(name)
+            self.write(pending, data)
+            try:
+                self.delete(other for other in self._staged_for(name) if other != pending)
+                if not self._holds(name, replacing):
+                    break
+                if self._rename(pending, name, data):
+                    self.sync()
+                    return
+            finally:
+                with contextlib.suppress(StorageError):
+                    self.delete([pending])
+        raise RunConflictError(f"Another process wrote {self.path_of(name)}. Give each run its own folder.")
 
     def link(self, name: str, source: Folder, source_name: str) -> bool:
         if not isinstance(source, LocalFolder):
@@ -130,14 +166,20 @@ class LocalFolder(Folder):
         # One byte more shows whether the file is longer.
         return self.read(name, len(content or b"") + 1) == content
 
-    def _rename(self, pending: str, name: str, content: bytes) -> None:
+    def _staged_for(self, name: str) -> list[str]:
+        with translated("list", self.location):
+            names = retried(os.listdir, self.path)
+        return [other for other in names if other.startswith(name + ".") and other.endswith(PENDING)]
+
+    def _rename(self, pending: str, name: str, content: bytes) -> bool:
+        """Returns False if another writer has removed the staged file."""
         with translated("publish", self.path_of(name)):
             try:
                 retried(os.replace, self._at(pending), self._at(name))
             except FileNotFoundError:
                 # When a server's reply is lost, the retry finds that the rename has been done.
-                if not self._holds(name, content):
-                    raise
+                return self._holds(name, content)
+        return True
 
     def _at(self, name: str) -> str:
         return os.path.join(self.path, name)

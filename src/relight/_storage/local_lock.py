@@ -1,49 +1,141 @@
-"""The lock on a local folder: `flock` where there is one, and otherwise the holder's name in a file."""
+"""The lock on a local folder: `flock` where there is one, and otherwise the owner's name in a file."""
 
 import contextlib
 import errno
 import fcntl
 import os
+import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from relight._storage.lock_owner import NamedLock, is_alive
+from relight._storage.interface import Note, pending_name
+from relight._storage.lock_owner import LONGEST_RECORD, LockRecord, NamedLock
+from relight._storage.system_calls import fsync, retried, translated
 
-_LONGEST_HOLDER = 1024  # Bytes of the lock file that are read.
+# A network file system keeps a crashed host's `flock` until that host's lease ends, which on NFS takes 90 seconds.
+_LEASE_SECONDS = 100.0
+_POLL_SECONDS = 0.25
 
 
 class LocalLock(NamedLock):
-    """Takes the lock when it is made, and owns the lock file's descriptor, which the system closes if we die."""
+    """Takes the lock when it is made, and owns the lock file's descriptor, which the system closes if we die.
+
+    An owner writes only to the file that it opened. A writer that takes over from another host puts a new file in its
+    place, and then reads the old one's notes. So whatever the old owner writes later, nobody sees it.
+    """
 
     def __init__(self, path: str, folder: str) -> None:
         self._path = path
+        self._fd = -1
         self._close_fd: Callable[[], object] = lambda: None
+        self._size = 0
         super().__init__(folder)
-        while True:
-            fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            finalizer = weakref.finalize(self, os.close, fd)
-            finalizer.atexit = False  # A background save may still need the lock while the interpreter exits.
-            self._close_fd = finalizer
+        deadline = time.monotonic() + _LEASE_SECONDS
+        try:
+            while not self._take(deadline):
+                self._close_fd()
+        except BaseException:
+            self._forget()
+            raise
+
+    def check(self) -> None:
+        with translated("check the lock of", self._folder):
             try:
-                if self._take(fd):
-                    break
-            except BaseException:
-                self._forget()
+                fd = retried(os.open, self._path, os.O_RDONLY)  # Unlike `stat`, this makes NFS ask the server.
+            except (FileNotFoundError, NotADirectoryError):
+                raise self._lost(LockRecord()) from None
+            try:
+                found = _read(fd)
+                is_our_file = self._held and os.path.sameopenfile(fd, self._fd)
+            finally:
+                _close_quietly(fd)
+        # On a full disk, little or nothing of our name may have been written.
+        is_ours = found.owner == self._owner or (is_our_file and self._is_unsigned(found))
+        if not is_ours:
+            raise self._lost(found)
+
+    def set_notes(self, notes: Sequence[Note]) -> None:
+        with translated("write the lock of", self._folder):
+            try:
+                self._write(self._record(notes))
+                fsync(self._fd)  # Another host can see the notes only once they have reached the server.
+            except OSError as error:
+                if error.errno == errno.ESTALE:  # Another host has replaced the file.
+                    self.check()
+                if not _is_full(error):
+                    raise
+        self.check()
+
+    def close(self, lasting: Sequence[Note] = ()) -> None:
+        if self._held:
+            with contextlib.suppress(Exception):  # A lock file that stays behind blocks nobody.
+                self.check()
+                if lasting:
+                    self._write(LockRecord(notes=tuple(lasting)).encode())
+                else:
+                    os.unlink(self._path)
+        self._forget()
+
+    def _is_unsigned(self, found: LockRecord) -> bool:
+        return not found.has_owner or self._owner.startswith(found.owner)
+
+    def _take(self, deadline: float) -> bool:
+        """Tries once to take the lock. It returns False if it is worth trying again."""
+        try:
+            fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            is_writable = True
+        except PermissionError:
+            if not os.path.exists(self._path):
                 raise
-            self._close_fd()
+            fd = os.open(self._path, os.O_RDONLY)  # A colleague's file, in a folder that we may both write.
+            is_writable = False
+        self._own(fd)
 
-    def _take(self, fd: int) -> bool:
-        """Locks the open file and signs it, or raises `RunConflictError`.
-
-        Returns False if the last holder unlinked this file as we opened it, so that it has to be opened again.
-        """
-        holder = os.pread(fd, _LONGEST_HOLDER, 0).decode(errors="replace")
-        if not _try_to_lock(fd, holder):
-            raise self._conflict(holder, "is being written by")
-        if not self._is_lock_file(fd):
+        if not _try_to_lock(fd):
+            found = _read(fd)
+            if not found.is_from_elsewhere or time.monotonic() > deadline:
+                raise self._busy(found)
+            time.sleep(_POLL_SECONDS)
             return False
-        self._sign(fd)
+        if not self._is_lock_file(fd):  # The last owner unlinked it as we opened it.
+            return False
+
+        found = _read(fd)
+        self._inherit(found)
+        if is_writable and not self.has_rival:
+            os.ftruncate(fd, min(os.fstat(fd).st_size, LONGEST_RECORD))
+            self._size = os.fstat(fd).st_size
+            self._write(self._record(self.inherited))
+        else:
+            self._replace_file(fd, found)
         return True
+
+    def _replace_file(self, old_fd: int, found: LockRecord) -> None:
+        close_old = self._close_fd
+        new_path = pending_name(self._path)
+        try:
+            self._own(os.open(new_path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666))
+            _try_to_lock(self._fd)
+            self._write(self._record(self.inherited))
+            os.replace(new_path, self._path)
+            with contextlib.suppress(OSError):
+                latest = _read(old_fd)
+                if latest.owner == found.owner and latest.notes and latest != found:
+                    self._inherit(latest)
+                    self._write(self._record(self.inherited))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                os.unlink(new_path)
+            raise
+        finally:
+            close_old()
+
+    def _own(self, fd: int) -> None:
+        finalizer = weakref.finalize(self, _close_quietly, fd)
+        finalizer.atexit = False  # A background save may still need the lock while the interpreter exits.
+        self._fd = fd
+        self._close_fd = finalizer
+        self._size = 0
 
     def _is_lock_file(self, fd: int) -> bool:
         try:
@@ -51,52 +143,44 @@ class LocalLock(NamedLock):
         except FileNotFoundError:
             return False
 
-    def _sign(self, fd: int) -> None:
-        """Replaces the file's content with our name."""
-        os.ftruncate(fd, 0)
-        unwritten = self._holder.encode()
+    def _write(self, record: bytes) -> None:
+        """Writes over the file's content. Padding and not truncating it leaves no moment at which it is empty."""
+        record = record.ljust(self._size)
+        self._size = len(record)
+        done = 0
         try:
-            while unwritten:
-                count = os.write(fd, unwritten)
-                unwritten = unwritten[count:]
+            while done < len(record):
+                done += retried(os.pwrite, self._fd, record[done:], done)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A run on a full disk can still resume and prune.
+            if not _is_full(error):  # A run on a full disk can still resume and prune.
                 raise
 
-    def check(self) -> None:
-        holder = self._other_holder()
-        if holder:
-            raise self._conflict(holder, "has been taken over by")
-
-    def close(self) -> None:
-        if self._held and not self._other_holder():
-            with contextlib.suppress(OSError):
-                os.unlink(self._path)
-        self._forget()
-
     def _forget(self) -> None:
-        with contextlib.suppress(OSError):  # The descriptor and its lock are gone even if closing reports an error.
-            self._close_fd()
+        self._close_fd()
+        self._fd = -1
         super()._forget()
 
-    def _other_holder(self) -> str | None:
-        """Returns the name in the lock file, if it has one that isn't ours."""
-        try:
-            with open(self._path, errors="replace") as file:
-                holder = file.read(_LONGEST_HOLDER)
-        except OSError:
-            return None
-        if self._holder.startswith(holder):  # On a full disk, only a part of our name may have been written.
-            return None
-        return holder
+
+def _read(fd: int) -> LockRecord:
+    size = min(retried(os.fstat, fd).st_size, LONGEST_RECORD)
+    return LockRecord.decode(retried(os.pread, fd, size, 0))
 
 
-def _try_to_lock(fd: int, holder: str) -> bool:
-    """Tells whether the lock is ours to take. `holder` is the name that the file had in it."""
+def _is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def _close_quietly(fd: int) -> None:
+    with contextlib.suppress(OSError):  # The descriptor and its lock are gone even if closing reports an error.
+        os.close(fd)
+
+
+def _try_to_lock(fd: int) -> bool:
+    """Tells whether the lock is ours to take."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         if error.errno in (errno.EAGAIN, errno.EACCES):
             return False
-        return not is_alive(holder)  # This file system has no `flock`, so the name decides.
+        return not _read(fd).is_alive  # This file system has no `flock`, so the name decides.
     return True

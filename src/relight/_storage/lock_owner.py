@@ -1,21 +1,28 @@
-"""Who holds a lock, written as "host pid start-time token", and whether they still live."""
+"""What a lock file says: who owns the lock, and the notes that the owner has left for whoever comes next."""
 
+import contextlib
 import os
 import secrets
 import socket
 import weakref
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from relight._base.errors import RunConflictError
 from relight._base.processes import start_time
-from relight._storage.interface import Lock
+from relight._storage.interface import Lock, LockGoneError, Note
 
-# The locks that this process holds, by their holder's name.
+LONGEST_RECORD = 1 << 20  # bytes
+
+# The locks that this process holds, by their owner's name.
 _HELD: "weakref.WeakValueDictionary[str, NamedLock]" = weakref.WeakValueDictionary()
 
 
-class _Holder(NamedTuple):
-    """The words of a holder's name."""
+class _Owner(NamedTuple):
+    """The words of an owner's name."""
 
     host: str
     pid: str
@@ -23,55 +30,111 @@ class _Holder(NamedTuple):
     token: str  # Tells the locks of one process apart.
 
 
-def _parse(holder: str) -> _Holder | None:
-    words = holder.split()
-    if len(words) != len(_Holder._fields):
-        return None
-    return _Holder(*words)
+class _Details(msgspec.Struct):
+    machine: str = ""
+    notes: list[Note] = []
+
+
+class LockRecord(NamedTuple):
+    """The content of a lock file. `owner` is empty if the lock is free, and the file stays only for its notes."""
+
+    owner: str = ""
+    machine: str = ""
+    notes: tuple[Note, ...] = ()
+
+    @classmethod
+    def decode(cls, data: bytes) -> "LockRecord":
+        """A record that a full disk or a crash has cut short gives what is left of it."""
+        owner, _, rest = data.partition(b"\n")
+        details = _Details()
+        with contextlib.suppress(ValueError):
+            details = msgspec.json.decode(rest.partition(b"\n")[0], type=_Details)
+        return cls(owner.decode(errors="replace"), details.machine, tuple(details.notes))
+
+    def encode(self) -> bytes:
+        return b"%s\n%s\n" % (self.owner.encode(), msgspec.json.encode(_Details(self.machine, list(self.notes))))
+
+    @property
+    def has_owner(self) -> bool:
+        return _parse(self.owner) is not None
+
+    @property
+    def is_from_elsewhere(self) -> bool:
+        """Whether its owner is a process that we can't ask about, and that may therefore be frozen and not dead."""
+        named = _parse(self.owner)
+        if named is None:
+            return False
+        return named.host != socket.gethostname() or self.machine not in ("", _machine())
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether its owner is known to be running. One from elsewhere isn't, and its own `check` will stop it."""
+        named = _parse(self.owner)
+        if named is None or named.host != socket.gethostname() or not named.pid.isdigit():
+            return False
+        pid = int(named.pid)
+        if pid == os.getpid():
+            return self.owner in _HELD
+        try:
+            os.kill(pid, 0)  # Signal 0 only asks whether the process exists.
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            pass  # It exists, and belongs to another user.
+        return start_time(pid) == named.start_time
 
 
 class NamedLock(Lock):
-    """A lock that writes its holder's name where the next writer can read it. Subclasses say where that is."""
+    """A lock that writes a `LockRecord` where the next writer can read it. Subclasses say where that is."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._holder = f"{socket.gethostname()} {os.getpid()} {start_time(os.getpid())} {secrets.token_hex(8)}"
-        _HELD[self._holder] = self
+        self._owner = f"{socket.gethostname()} {os.getpid()} {start_time(os.getpid())} {secrets.token_hex(8)}"
+        _HELD[self._owner] = self
 
     @property
     def _held(self) -> bool:
-        return self._holder in _HELD
+        return self._owner in _HELD
 
     def _forget(self) -> None:
         """Lets go without touching what is stored."""
-        _HELD.pop(self._holder, None)
+        _HELD.pop(self._owner, None)
 
-    def _conflict(self, holder: str, verb: str) -> RunConflictError:
-        named = _parse(holder)
+    def _inherit(self, found: LockRecord) -> None:
+        self.has_rival = found.is_from_elsewhere
+        self.inherited = tuple(note._replace(by_rival=note.by_rival or self.has_rival) for note in found.notes)
+
+    def _record(self, notes: Sequence[Note]) -> bytes:
+        return LockRecord(self._owner, _machine(), tuple(notes)).encode()
+
+    def _busy(self, found: LockRecord) -> RunConflictError:
+        return RunConflictError(self._conflict(found, "is being written by"))
+
+    def _lost(self, found: LockRecord) -> RunConflictError:
+        """The error for a lock file that is no longer ours."""
+        if found.has_owner:
+            return RunConflictError(self._conflict(found, "has been taken over by"))
+        return LockGoneError(self._conflict(found, "has been taken over by"))
+
+    def _conflict(self, found: LockRecord, verb: str) -> str:
+        named = _parse(found.owner)
         who = f"process {named.pid} on {named.host}" if named else "another process"
-        return RunConflictError(
-            f"{self._folder} {verb} {who}. Stop that run or close its Checkpointer, or give each run its own folder."
-        )
+        return f"{self._folder} {verb} {who}. Stop that run or close its Checkpointer, or give each run its own folder."
 
 
-def is_alive(holder: str) -> bool:
-    """Tells whether the process that a lock names is known to be running.
+def _parse(owner: str) -> _Owner | None:
+    words = owner.split()
+    if len(words) != len(_Owner._fields):
+        return None
+    return _Owner(*words)
 
-    A process on another host can't be asked. It is taken for dead, and its own `check` stops it if it isn't.
-    """
-    named = _parse(holder)
-    if named is None or named.host != socket.gethostname() or not named.pid.isdigit():
-        return False
-    pid = int(named.pid)
-    if pid == os.getpid():
-        return holder in _HELD
+
+def _machine() -> str:
+    """Names the set of processes that this one can see. Containers on different hosts may share a host name."""
     try:
-        os.kill(pid, 0)  # Signal 0 only asks whether the process exists.
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        pass  # It exists, and belongs to another user.
-    return start_time(pid) == named.start_time
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
 
 
 def _forget_in_child() -> None:

@@ -1,55 +1,81 @@
-"""The lock on a folder in a bucket. No store can tell that a holder died, so the newest writer wins."""
+"""The lock on a folder in a bucket. No store can tell that an owner died, so the newest writer wins."""
 
 import contextlib
+from collections.abc import Sequence
 
 from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
-from relight._storage.interface import LOCK, Folder
-from relight._storage.lock_owner import NamedLock, is_alive
+from relight._storage.interface import LOCK, Folder, Note
+from relight._storage.lock_owner import LONGEST_RECORD, LockRecord, NamedLock
+
+_TRIES = 5
 
 
 class BucketLock(NamedLock):
     """Takes the lock when it is made, unless a live process on this host has it.
 
-    A holder on another host is displaced, and learns of that from its next `check`.
+    An owner on another host is displaced, and learns of that from its next `check`. Every change of the lock is a
+    compare-and-set, so a successor sees exactly the notes that were accepted before it came.
     """
 
     def __init__(self, folder: Folder, key: str) -> None:
         super().__init__(folder.location)
         self._place = folder
-        # The lock names its own place, so that one which was copied along with a live run doesn't hold the copy.
-        place_line = f"\n{key}".encode()
-        self._content = self._holder.encode() + place_line
+        # The lock ends with its own place, so that one which was copied along with a live run doesn't hold the copy.
+        self._key = key.encode()
+        self._content = b""
         try:
-            found = self._read()
-            if found is not None and found.endswith(place_line):
-                holder = _holder_in(found)
-                if is_alive(holder):
-                    raise self._conflict(holder, "is being written by")
-            folder.publish(LOCK, self._content, found)
+            self._take()
         except BaseException:
             self._forget()
             raise
 
     def check(self) -> None:
-        # A lock that is gone counts too: another writer may have come, written and left.
-        found = self._read()
-        if found != self._content:
-            raise self._conflict(_holder_in(found or b""), "has been taken over by")
+        found = self._read() or b""
+        record = LockRecord.decode(found)
+        if record.owner != self._owner:
+            raise self._lost(record)
+        self._content = found  # A change whose reply was lost may have arrived after all.
 
-    def close(self) -> None:
+    def set_notes(self, notes: Sequence[Note]) -> None:
+        content = self._record(notes) + self._key
+        try:
+            self._place.publish(LOCK, content, self._content)
+        except RunConflictError:
+            self.check()
+            self._place.publish(LOCK, content, self._content)
+        self._content = content
+
+    def close(self, lasting: Sequence[Note] = ()) -> None:
         if self._held:
             self._forget()
-            # A lock that stays behind blocks nobody, since its holder no longer counts as alive.
+            # A lock that stays behind blocks nobody, since its owner no longer counts as alive.
             with contextlib.suppress(RunConflictError, StorageError):
                 self.check()
-                self._place.delete([LOCK])
+                if lasting:
+                    self._place.publish(LOCK, LockRecord(notes=tuple(lasting)).encode() + self._key, self._content)
+                else:
+                    self._place.delete([LOCK])
+
+    def _take(self) -> None:
+        for tries_left in reversed(range(_TRIES)):
+            found = self._read()
+            record = LockRecord()
+            if found is not None and found.endswith(b"\n" + self._key):
+                record = LockRecord.decode(found)
+            if record.is_alive:
+                raise self._busy(record)
+            self._inherit(record)
+            self._content = self._record(self.inherited) + self._key
+            try:
+                self._place.publish(LOCK, self._content, found)
+                return
+            except RunConflictError:
+                # The old owner may have changed its notes or left just now. Anyone else has beaten us to the lock.
+                if not tries_left or LockRecord.decode(self._read() or b"").owner not in (record.owner, ""):
+                    raise
 
     def _read(self) -> bytes | None:
         try:
-            return self._place.read(LOCK, 1 << 16)
+            return self._place.read(LOCK, LONGEST_RECORD)
         except CheckpointNotFoundError:
             return None
-
-
-def _holder_in(content: bytes) -> str:
-    return content.partition(b"\n")[0].decode(errors="replace")
