@@ -46,15 +46,17 @@ def find_access(url: BucketUrl, given: Options, ambient: Options, has_provider: 
     left_to_obstore = not _FETCHED_BY_OBSTORE.isdisjoint(config) or "metadata_endpoint" in ambient
     is_settled = has_provider or has_keys or left_to_obstore or is_true(merged.get("skip_signature"))
 
-    reader = _Botocore if is_installed("botocore") else _PlainProfile
-    profile = reader(url, given, ambient)
-    place = profile.place()
-    if "region" in merged or "default_region" in merged:
-        place.pop("region", None)
-    config = place | config
+    needs_no_profile = is_settled and "endpoint" in merged and "region" in merged
+    if not needs_no_profile:
+        reader = _Botocore if is_installed("botocore") else _PlainProfile
+        profile = reader(url, given, ambient)
+        place = profile.place()
+        if "region" in merged or "default_region" in merged:
+            place.pop("region", None)
+        config = place | config
+        if not is_settled:
+            return profile.access(config)
 
-    if not is_settled:
-        return profile.access(config)
     has_keys_without_token = "access_key_id" in config and "session_token" not in config
     if has_keys_without_token and "session_token" in ambient:
         # Otherwise obstore would pair these keys with the environment's session token, which belongs to others.
