@@ -113,3 +113,27 @@ def test_azures_entry_for_a_folder_goes_once_it_is_empty(container):
         run.child(name).delete_if_empty()
     assert sorted(run.entries()) == ["file", "full"]
     assert run._head("full")
+
+
+def test_folders_that_outlive_their_files_do_not_make_saves_dearer(store):
+    def keep_folders(request):
+        if request.method == "PUT":
+            store.objects.setdefault(request.key.rpartition("/")[0] + "/", b"")
+
+    store.quirk, costs = keep_folders, []
+    options = {"keep": 1, "background": False, "storage_options": store.options}
+    with relight.Checkpointer("s3://b/run", dict(STATE), **options) as checkpointer:
+        for step in range(1, 7):
+            store.requests.clear()
+            checkpointer.save(step)
+            costs.append(len(store.requests))
+    assert costs[-1] == costs[2], costs
+
+
+def test_such_a_folder_is_listed_again_once_someone_writes_there(store):
+    store.objects["run/step/"] = b""
+    run = locate("s3://b/run", store.options)
+    run.child("step").delete_if_empty()
+    assert run.entries() == {}
+    store.objects["run/step/data"] = b"theirs"
+    assert list(run.entries()) == ["step"]

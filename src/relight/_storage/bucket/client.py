@@ -56,12 +56,14 @@ class Client:
     Attributes:
         has_conditional_writes: False once the store has said that it has none.
         quotes_tags: False once the store has shown that it wants `If-Match` without the quotes.
+        emptied: The names of the folders that should be gone by now, by the key of their parent.
     """
 
     def __init__(self, url: BucketUrl, settings: BucketSettings) -> None:
         self.url = url
         self.has_conditional_writes = settings.chosen.get("conditional_put") != "disabled"
         self.quotes_tags = True
+        self.emptied: dict[str, set[str]] = {}
         self._settings = settings
         self._answered = False
         self._credentials = Credentials(settings.sign_in) if settings.sign_in else None

@@ -65,7 +65,10 @@ class BucketFolder(Folder):
         found = {meta["path"]: Entry(False, meta["size"]) for meta in listing["objects"]}
         found |= dict.fromkeys(listing["common_prefixes"], _FOLDER)
         # Consoles mark a folder with an empty object of its own name.
-        return {key.rpartition("/")[2]: entry for key, entry in found.items() if key != self._key}
+        entries = {key.rpartition("/")[2]: entry for key, entry in found.items() if key != self._key}
+        for name in self._empty_remains({name for name, entry in entries.items() if entry.is_folder}):
+            del entries[name]
+        return entries
 
     def stat(self, name: str) -> Entry | None:
         try:
@@ -145,7 +148,8 @@ class BucketFolder(Folder):
         run_each(lambda name, _: self._delete(name), list(names), self.threads)
 
     def delete_if_empty(self) -> None:
-        # Only Azure with a hierarchical namespace has folders that outlive their files.
+        self._client.emptied.setdefault(self.parent()._key, set()).add(self.name)
+        # Of the folders that outlive their files, obstore can delete only those of Azure's hierarchical namespace.
         if self._client.url.cloud == "azure" and self._key:
             with contextlib.suppress(StorageError):
                 if self._is_real_folder() and not self.entries():
@@ -157,6 +161,28 @@ class BucketFolder(Folder):
     def _at(self, name: str) -> str:
         """Returns the key of an entry."""
         return f"{self._key}/{name}".strip("/")
+
+    def _empty_remains(self, folders: set[str]) -> set[str]:
+        """Returns those of the listed `folders` that we couldn't delete, and that are still empty.
+
+        Otherwise a run would look into each one that it has ever pruned. Here one listing settles them all.
+        """
+        client = self._client
+        emptied = client.emptied.get(self._key, set())
+        emptied.intersection_update(folders)
+        remains = emptied.copy()
+        if not remains:
+            return remains
+
+        def list_paths() -> list[str]:
+            return [meta["path"] for page in obstore.list(client.store, self._key) for meta in page]
+
+        for path in client.call("list", self.location, list_paths):
+            name, slash, _ = path.removeprefix(self._key).lstrip("/").partition("/")
+            if slash:
+                remains.discard(name)
+                emptied.discard(name)
+        return remains
 
     def _is_file(self) -> bool:
         """Whether this location is itself an object. Then nothing is in it, which needs no right to list to know."""
