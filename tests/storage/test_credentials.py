@@ -218,6 +218,7 @@ class Tokens:
         lambda request: request.method == "HEAD",
         lambda request: request.method == "DELETE",
         lambda request: "list-type" in request.query,
+        lambda request: request.method == "PUT" and request.key.endswith(".safetensors"),
         lambda request: request.method == "PUT" and "/index-" in request.key,
         lambda request: request.method == "PUT" and request.key.endswith("checkpoint.json"),
     ],

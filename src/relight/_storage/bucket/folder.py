@@ -1,7 +1,6 @@
 """A key prefix in a bucket, as a folder."""
 
 import contextlib
-import functools
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
@@ -17,7 +16,6 @@ from relight._storage.bucket.failures import Kind
 from relight._storage.bucket.lock import BucketLock
 from relight._storage.bucket.upload import Upload
 from relight._storage.interface import Entry, FileReader, FileWriter, Folder, Lock
-from relight._storage.retry import again_if_renewed
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta, PutMode
@@ -103,9 +101,6 @@ class BucketFolder(Folder):
         if self._head(name):
             raise StorageError(f"Could not write {self.path_of(name)}: it exists. Delete it, or use another name.")
         return Upload(self._client, self._at(name), self.path_of(name), size, lambda: self._size_of(name))
-
-    def write(self, name: str, data: bytes) -> None:
-        again_if_renewed(functools.partial(super().write, name, data))
 
     def overwriter(self, name: str, size: int) -> FileWriter:
         # No size is looked up after a lost reply, because an object of the right size may well be the old one.

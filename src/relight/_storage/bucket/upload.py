@@ -13,6 +13,7 @@ from relight._base.memory import round_up
 from relight._storage.bucket.client import Client
 from relight._storage.bucket.pool import Pool, UploadPart
 from relight._storage.interface import FileWriter
+from relight._storage.retry import RenewedCredentialsError
 
 _MOST_PARTS = 10_000  # The limit of S3 and Google Cloud Storage. Azure allows 50,000.
 _LARGEST_PART = 4000 << 20  # The limit of Azure. The others allow 5 GiB.
@@ -39,6 +40,7 @@ class Upload(FileWriter):
 
     def __init__(self, client: Client, key: str, path: str, size: int, stored_size: Callable[[], int | None]) -> None:
         self._client = client
+        self._key = key
         self._path = path
         self._size = size
         self._stored_size = stored_size
@@ -76,12 +78,16 @@ class Upload(FileWriter):
             unsent = sum(part.filled for part in self._parts.values())
             if sent + unsent != size:
                 raise ValueError(f"the parts written to {self._path} leave a gap or overlap")
+            whole = self._parts[0].data[:size].data if 0 in self._parts else memoryview(b"")
             if self._parts:
                 self._send()
             self._stopped = f"{self._path} is closed."
             try:
                 self._client.call("write", self._path, self._file.close, retry=False)
-            except StorageError:
+            except StorageError as error:
+                if isinstance(error, RenewedCredentialsError) and len(whole) == size:
+                    self._send_again(whole)
+                    return
                 # If only the reply was lost, the retry found the upload gone, and the new object is whole.
                 with contextlib.suppress(StorageError):
                     if self._stored_size() == size:
@@ -97,6 +103,11 @@ class Upload(FileWriter):
             self._pool = Pool()  # A closed writer that someone keeps must not keep the shared memory alive.
             with contextlib.suppress(StorageError):  # The error that led here says more than this one would.
                 self._client.call("abort", self._path, self._abort, retry=False)
+
+    def _send_again(self, whole: memoryview) -> None:
+        """An object of one part is still in hand when its credentials turn out to have expired."""
+        client = self._client
+        client.call("write", self._path, lambda: obstore.put(client.bulk_store, self._key, whole, use_multipart=False))
 
     def _abort(self) -> None:
         if not self._file.closed():
