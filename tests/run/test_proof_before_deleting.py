@@ -168,6 +168,13 @@ def test_the_second_best_stays_if_the_best_was_deleted_by_hand(tmp_path, monkeyp
     assert steps(tmp_path) == [*range(1, length), 1000, 1002]
 
 
+def test_a_best_that_lacks_bytes_is_no_reason_to_delete_the_second_best(tmp_path):
+    stamped_run(tmp_path, {1: 0.1, 2: 0.2})
+    os.truncate(data_file(step_folder(tmp_path, 1), "w"), 10)
+    stamped_run(tmp_path, {3: 0.3, 4: 0.4}, keep=BEST)
+    assert steps(tmp_path) == [1, 2, 4]
+
+
 def test_a_save_in_a_long_run_reads_no_more_roots_than_in_a_short_one(tmp_path, monkeypatch):
     def counting(path, *arguments, open=os.open):
         opened.append(path)

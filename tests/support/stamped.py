@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import relight
 from relight._native import schema
-from relight._storage import LOCK, locate
+from relight._storage import LOCK, SUPERSEDED, locate
 
 WIDTH = 70_000  # floats: enough for preallocation and direct I/O
 
@@ -73,6 +73,6 @@ def debris_in(place):
     for name, entry in entries.items():
         if entry.is_folder:
             found |= debris_in(folder.path_of(name))
-        elif name not in (schema.ROOT, LOCK) and schema.attempt_of(name) != own:
+        elif name not in (schema.ROOT, LOCK, SUPERSEDED) and schema.attempt_of(name) != own:
             found[schema.attempt_of(name)].append(name)
     return dict(found)

@@ -16,7 +16,7 @@ from relight._base.parallel import run_each
 from relight._native import schema
 from relight._native.lineage import Lineage
 from relight._native.schema import ROOT, Root
-from relight._storage import LOCK, PENDING, Folder
+from relight._storage import LOCK, PENDING, SUPERSEDED, Folder
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 
@@ -184,7 +184,7 @@ def with_our_files(folders: Iterable[Folder]) -> list[Folder]:
 def holds_only_ours(folder: Folder) -> bool:
     """Whether `folder` is empty, but for litter and what a save that never published may have left."""
     for name in folder.entries():
-        is_pending = name.startswith((ROOT, LOCK)) and name.endswith(PENDING)
-        if not (name == LOCK or is_pending or schema.attempt_of(name) or is_litter(name)):
+        is_pending = name.startswith((ROOT, LOCK, SUPERSEDED)) and name.endswith(PENDING)
+        if not (name in (LOCK, SUPERSEDED) or is_pending or schema.attempt_of(name) or is_litter(name)):
             return False
     return True

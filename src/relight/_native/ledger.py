@@ -6,6 +6,8 @@ while it still owns the lock. A successor therefore inherits every act that may 
 
 - It treats a checkpoint that was to be deleted as gone, and never again uses its folder if the root is still there.
 - It rewrites a root that was to be replaced, so that the old writer's compare-and-set fails.
+- It adds the old writer to a list of superseded ones, which outlasts the lock. A lock that has been deleted can be
+  taken again, and on MinIO even brought back by a late conditional write, but never by a writer on that list.
 """
 
 import contextlib
@@ -13,15 +15,19 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from relight._base.errors import RunConflictError
+from relight._base.errors import CheckpointNotFoundError, RunConflictError, StorageError
 from relight._native import commits
 from relight._native.commits import Commit
 from relight._native.deletion_planner import Deletion
-from relight._storage import Folder, LockGoneError, Note
+from relight._storage import SUPERSEDED, Folder, LockGoneError, Note
 
 _DELETING = "deleting"
 _REPLACING = "replacing"
 _UNSAFE = "unsafe"
+
+_REMEMBERED = 1000  # superseded writers
+_LONGEST_LIST = 1 << 20  # bytes
+_TRIES = 5
 
 
 class Ledger:
@@ -53,7 +59,8 @@ class Ledger:
         self._deleting: list[Note] = []
         self._replacing: list[Note] = []
         self._lock = folder.lock()
-        self.has_rival = self._lock.has_rival
+        self.has_rival = self._lock.rival is not None
+        self._is_superseded = False
         try:
             self._defend()
         except BaseException:
@@ -62,6 +69,7 @@ class Ledger:
 
     def check(self) -> None:
         """Raises `RunConflictError` if another writer has taken over."""
+        self._refuse_if_superseded(look=False)
         try:
             self._lock.check()
         except LockGoneError:
@@ -84,7 +92,32 @@ class Ledger:
         """Gives up the lock. Its file stays if it has to warn later writers of an unsafe folder."""
         self._lock.close(self._warnings(only_unsafe=True))
 
+    def _superseded(self) -> bytes | None:
+        try:
+            return self._folder.read(SUPERSEDED, _LONGEST_LIST)
+        except CheckpointNotFoundError:
+            return None
+
+    def _refuse_if_superseded(self, look: bool) -> None:
+        if look and self._lock.token.encode() in (self._superseded() or b""):
+            self._is_superseded = True
+        if self._is_superseded:
+            raise RunConflictError(
+                f"{self._folder} has been taken over by another process. Stop this run, or give each its own folder."
+            )
+
+    def _list_as_superseded(self, token: str) -> None:
+        for _ in range(_TRIES):
+            listed = self._superseded()
+            tokens = [*(listed or b"").split()[-_REMEMBERED:], token.encode()]
+            with contextlib.suppress(RunConflictError):  # A writer before us may be adding its own rival.
+                self._folder.publish(SUPERSEDED, b"\n".join(tokens) + b"\n", listed)
+                return
+
     def _defend(self) -> None:
+        if self._lock.rival:
+            with contextlib.suppress(StorageError):  # A run on a full disk must still be able to start.
+                self._list_as_superseded(self._lock.rival)
         for kind, name, attempt, by_rival in self._lock.inherited:
             if kind == _UNSAFE:
                 self.unsafe_folders.add(name)
@@ -114,14 +147,17 @@ class Ledger:
         return notes
 
     def _announce(self) -> None:
+        self._refuse_if_superseded(look=False)
         notes = [*self._warnings(only_unsafe=False), *self._deleting, *self._replacing]
         try:
             self._lock.set_notes(notes)
         except LockGoneError:
             self._retake()
             self._lock.set_notes(notes)
+        self._refuse_if_superseded(look=True)
 
     def _retake(self) -> None:
+        self._refuse_if_superseded(look=True)
         self._require_undisturbed()
         self._lock.close()
         self._lock = self._folder.lock()

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +20,7 @@ from relight._native.copier import Copier
 from relight._run import retention
 from relight._run.place import Place
 from relight._run.run_view import ANYWHERE, RunView
+from relight._storage.lock_owner import is_locked_since
 
 LOCAL = 0  # The numbers of the two places in the run's view.
 MIRROR = 1
@@ -42,6 +44,7 @@ class Mirror:
         self._policies = policies
         self._task: Task | None = None
         self._newest_expected = 0  # a sequence number
+        self._resumed_at = 0.0
 
         self._mutex = threading.Lock()
         self._is_running = False
@@ -56,11 +59,14 @@ class Mirror:
     def expect_up_to(self, sequence: int) -> None:
         """Says how far the run had come at its resume. Another's later commit in the mirror is never touched."""
         self._newest_expected = sequence
+        self._resumed_at = time.time()
 
     def claim(self) -> None:
         """Locks the mirror, if it was away when the run resumed."""
         if not self.place.is_open:
             self._refuse_another_run(self.place.scan())  # First without the lock, which that run may be using.
+            if is_locked_since(self.place.folder, self._resumed_at):  # That job may have copied nothing yet.
+                raise RunConflictError(f"{self.place.folder} has been taken over by a job that began after this one.")
             self.place.open(self._refuse_another_run)
 
     @contextlib.contextmanager

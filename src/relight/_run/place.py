@@ -17,11 +17,12 @@ from relight._native.deletion_planner import Deletion, plan_deletions
 from relight._native.ledger import Ledger
 from relight._run import retention
 from relight._run.run_view import RunView
-from relight._storage import LOCK, PENDING, Folder
+from relight._storage import LOCK, PENDING, SUPERSEDED, Folder
 
-# How many step folders each save may spend on looking for debris, and for changes that were made by hand. A shorter
-# run is looked at whole each time, and a longer one less often, so that a save never costs more than this.
-_FOLDERS_PER_SAVE = 100
+# What one save may spend, so that it costs the same in a run of any length. A run that has more checkpoints than this
+# is read again only every few saves, and searched for old debris over several.
+_ROOTS_PER_SAVE = 100
+_SWEEPS_PER_SAVE = 16
 
 
 class Place:
@@ -40,9 +41,13 @@ class Place:
         self._mutex = threading.RLock()
         self._ledger: Ledger | None = None
         self._condemned: list[Commit] = []  # They are kept out of the view, since a rival may delete them at any time.
+        # The newest root that was here when we took the lock, or that we wrote. The view won't do for that, since
+        # `refresh` needs no lock and so may take in a successor's roots.
+        self._newest_owned: Commit | None = None
         self._rootless: set[str] = set()
         self._unswept: dict[str, None] = {}  # the folders that may have debris beside their root, in order
         self._has_loose_debris = False
+        self._just_written: str | None = None  # an attempt
         self._is_stale = False
         self._scan_credit = 0
         self._reported: set[str] = set()
@@ -77,6 +82,7 @@ class Place:
             except BaseException:
                 self.close()
                 raise
+            self._newest_owned = max(found.commits, key=Commit.order, default=None)
             self._has_loose_debris = True
             self._unswept = dict.fromkeys(commit.folder.name for commit in reversed(found.commits))
             return self._take_in(found)
@@ -133,9 +139,11 @@ class Place:
                 self._unswept = {folder.name: None} | self._unswept
 
     def committed(self, commit: Commit) -> None:
-        """Notes a root that this writer has published."""
+        """Notes a checkpoint that this writer has written."""
         with self._mutex:
+            self._just_written = commit.root.attempt
             self._view.put(self._number, commit)
+            self._newest_owned = max(filter(None, [self._newest_owned, commit]), key=Commit.order)
             self._rootless.discard(commit.folder.name)
 
     def failed(self, folder: Folder) -> None:
@@ -157,7 +165,7 @@ class Place:
                 revision=max(revision, current.root.revision + 1),
             )
             try:
-                self.committed(commits.publish(commit.folder, root, current.data))
+                self._view.put(self._number, commits.publish(commit.folder, root, current.data))
             except BaseException:
                 self.failed(commit.folder)
                 raise
@@ -185,7 +193,7 @@ class Place:
             try:
                 unwanted = self._unwanted(policies) + self._condemned
                 going = [commit for commit in unwanted if commit.root.attempt != in_use]
-                names = [*self._rootless, *itertools.islice(self._unswept, _FOLDERS_PER_SAVE)]
+                names = [*self._rootless, *itertools.islice(self._unswept, _SWEEPS_PER_SAVE)]
                 failures = self._delete(names, unwanted=going, spared=spared, spare_replaced=spare_replaced)
             except StorageError as error:
                 self._is_stale = True
@@ -211,9 +219,8 @@ class Place:
         return found
 
     def _require_undisturbed(self) -> None:
-        known = [*self._view.stored(self._number), *self._condemned]
         found = self.scan().commits
-        newest = max(known, key=Commit.order, default=None)
+        newest = self._newest_owned
         for commit in found:
             is_newer = newest is None or commit.order() > newest.order()
             if is_newer and not self._view.stands(commit):
@@ -234,13 +241,28 @@ class Place:
             if self._is_stale:
                 self.refresh()
             return []
-        self._scan_credit += _FOLDERS_PER_SAVE
+        self._scan_credit += _ROOTS_PER_SAVE
         if not self._is_stale and self._scan_credit < self._view.count(self._number):
-            verdict = retention.judge(self._view, self._number, policies)
-            if not verdict.unwanted or all(map(_is_unchanged, [*verdict.unwanted, *verdict.witnesses])):
+            verdict = self._judge(policies)
+            if all(map(_is_unchanged, [*verdict.unwanted, *verdict.witnesses])):
                 return verdict.unwanted
         self.refresh()
-        return retention.judge(self._view, self._number, policies).unwanted
+        return self._judge(policies).unwanted
+
+    def _judge(self, policies: Sequence[retention.Policy]) -> retention.Verdict:
+        """A checkpoint that lacks some of its bytes is left in place, and is no reason to delete another."""
+        broken: set[str] = set()
+        while True:
+            verdict = retention.judge(self._view, self._number, policies, ignored=broken)
+            found = {commit.folder.location for commit in verdict.witnesses if not self._has_all_bytes(commit)}
+            if not found:
+                return verdict
+            broken |= found
+
+    def _has_all_bytes(self, commit: Commit) -> bool:
+        if self._just_written == commit.root.attempt:  # NFS may not show the sizes of other hosts' new files yet.
+            return True
+        return commits.size_of_files(commit.folder, commit.root.attempt) == commit.root.size
 
     def _delete(
         self,
@@ -289,7 +311,8 @@ class Place:
         """Deletes what killed writers left beside the step folders. Each of those names has a random part."""
         if self._has_loose_debris:
             names = self.folder.entries()
-            loose = [name for name in names if schema.is_probe(name) or (LOCK in name and name.endswith(PENDING))]
+            pending = [name for name in names if name.startswith((LOCK, SUPERSEDED)) and name.endswith(PENDING)]
+            loose = [*pending, *filter(schema.is_probe, names)]
             deleter.carry_out([Deletion("", tuple(loose))] if loose else [], self.ledger)
             self._has_loose_debris = False
 

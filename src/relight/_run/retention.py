@@ -1,9 +1,10 @@
 """Which checkpoints to keep: the policies, and the pure function that applies them."""
 
 import dataclasses
+import heapq
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal, NamedTuple
 
 from relight._api.checkpoint import Checkpoint, commit_of
@@ -61,11 +62,20 @@ class Best:
         _require_positive(self.n, "n")
 
     def _select(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-        ranked = [each for each in checkpoints if not math.isnan(each.metrics.get(self.metric, math.nan))]
-        ranked.sort(key=lambda each: each.metrics[self.metric], reverse=self.mode == "max")
-        # One with non-finite parameters comes after every healthy one, whatever its metric says.
-        diverged = itertools.filterfalse(_is_healthy, ranked)
-        return list(itertools.islice(itertools.chain(filter(_is_healthy, ranked), diverged), self.n))
+        """The best, in order. One with non-finite parameters comes after every healthy one, whatever its metric."""
+        sign = 1 if self.mode == "min" else -1
+        values = [checkpoint.metrics.get(self.metric, math.nan) for checkpoint in checkpoints]
+        # A heap, because this runs after every save, on what may be thousands of checkpoints.
+        # The comparison with itself leaves out NaN.
+        ranking = [(sign * value, position) for position, value in enumerate(values) if value == value]
+        heapq.heapify(ranking)
+        healthy: list[Checkpoint] = []
+        diverged: list[Checkpoint] = []
+        while ranking and len(healthy) < self.n:
+            _, position = heapq.heappop(ranking)
+            group = healthy if _is_healthy(checkpoints[position]) else diverged
+            group.append(checkpoints[position])
+        return [*healthy, *diverged][: self.n]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,23 +121,30 @@ class Verdict(NamedTuple):
     witnesses: list[Commit]
 
 
-def judge(view: RunView, place: int, policies: Sequence[Policy] | None) -> Verdict:
+def judge(view: RunView, place: int, policies: Sequence[Policy] | None, ignored: Collection[str] = ()) -> Verdict:
     """Applies the policies to what one place holds. The newest checkpoint and the newest healthy one always stay.
 
-    Partial checkpoints are judged among themselves, so that none displaces a whole one.
+    Partial checkpoints are judged among themselves, so that none displaces a whole one. Those whose paths are
+    `ignored` are neither counted nor let go.
     """
+    if policies is None:
+        return Verdict([], [])
     unwanted: list[Checkpoint] = []
     witnesses: list[Checkpoint] = []
-    for partial in (False, True) if policies is not None else ():
+    for partial in (False, True):
         checkpoints = view.standing(place, partial)
-        going = _not_kept_for_their_own_sake(checkpoints, policies or ())
+        if ignored:
+            checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.path not in ignored]
+        going = _not_kept_for_their_own_sake(checkpoints, policies)
         if going:
             kept = [checkpoints[-1], *filter(None, [newest_healthy(checkpoints)])]
-            for policy in policies or ():
+            for policy in policies:
                 if isinstance(policy, Best):
                     kept += policy._select(checkpoints)
-            unwanted += [checkpoint for checkpoint in going if checkpoint not in kept]
-            witnesses += kept
+            kept = list(dict.fromkeys(kept))
+            if going := [checkpoint for checkpoint in going if checkpoint not in kept]:
+                unwanted += going
+                witnesses += kept
     return Verdict(sorted(map(commit_of, unwanted), key=Commit.order), list(map(commit_of, witnesses)))
 
 

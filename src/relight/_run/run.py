@@ -248,7 +248,8 @@ class Run:
             try:
                 scans.append(self._open_mirror(self._mirror))
             except StorageError as error:
-                if not scans[LOCAL].commits:  # An unreadable mirror must not be taken for a new run.
+                # An unreadable mirror must not be taken for a new run.
+                if all(commit.root.partial for commit in scans[LOCAL].current):
                     raise
                 _warn_of_mirror(error)
 

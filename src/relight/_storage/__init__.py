@@ -8,12 +8,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from relight._storage import urls
-from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock, LockGoneError, Note
+from relight._storage.interface import (
+    LOCK,
+    PENDING,
+    SUPERSEDED,
+    Entry,
+    FileReader,
+    FileWriter,
+    Folder,
+    Lock,
+    LockGoneError,
+    Note,
+)
 from relight._storage.local import LocalFolder
 
 __all__ = [
     "LOCK",
     "PENDING",
+    "SUPERSEDED",
     "Entry",
     "FileReader",
     "FileWriter",

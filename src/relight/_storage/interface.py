@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
-from relight._base.errors import RunConflictError
+from relight._base.errors import RunConflictError, StorageError
 
 LOCK = ".relight-lock"  # The name of the file that says who may write in a folder.
+SUPERSEDED = ".relight-superseded"  # The name of the file that lists the writers whose lock was taken from them.
 PENDING = ".relight-pending"  # Ends the name of a file that has yet to be renamed into its place.
 
 
@@ -101,11 +102,13 @@ class Lock(_Closing):
     """The right to write in a folder. A dead owner never blocks the next one.
 
     Attributes:
-        has_rival: Whether it was taken from an owner that may still be running, on a host where we can't look.
+        token: A random name for this owner.
+        rival: The token of the owner that it was taken from, if that may still be running where we can't look.
         inherited: The notes that the last owner left. They stay in the lock until `set_notes` is called.
     """
 
-    has_rival: bool
+    token: str
+    rival: str | None
     inherited: tuple[Note, ...]
 
     @abstractmethod
@@ -212,7 +215,10 @@ class Folder(ABC):
 
     def link_if_sized(self, name: str, source: "Folder", source_name: str, size: int) -> bool:
         """Like `link`, but a source that has been cut short or added to is passed over."""
-        entry = source.stat(source_name)
+        try:
+            entry = source.stat(source_name)
+        except StorageError:  # The source may be in a mirror that is away.
+            return False
         return entry is not None and entry.size == size and self.link(name, source, source_name)
 
     def read(self, name: str, limit: int) -> bytes:

@@ -102,12 +102,15 @@ class LocalLock(NamedLock):
 
         found = _read(fd)
         self._inherit(found)
-        if is_writable and not self.has_rival:
+        if is_writable and self.rival is None:
             os.ftruncate(fd, min(os.fstat(fd).st_size, LONGEST_RECORD))
             self._size = os.fstat(fd).st_size
             self._write(self._record(self.inherited))
-        else:
+            return True
+        try:
             self._replace_file(fd, found)
+        except FileNotFoundError:  # The old owner took our new file for debris.
+            return False
         return True
 
     def _replace_file(self, old_fd: int, found: LockRecord) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import secrets
 import socket
+import time
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,9 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from relight._base.errors import RunConflictError
+from relight._base.errors import CheckpointNotFoundError, RunConflictError
 from relight._base.processes import start_time
-from relight._storage.interface import Lock, LockGoneError, Note
+from relight._storage.interface import LOCK, Folder, Lock, LockGoneError, Note
 
 LONGEST_RECORD = 1 << 20  # bytes
 
@@ -33,6 +34,7 @@ class _Owner(NamedTuple):
 class _Details(msgspec.Struct):
     machine: str = ""
     notes: list[Note] = []
+    since: float = 0.0
 
 
 class LockRecord(NamedTuple):
@@ -41,6 +43,7 @@ class LockRecord(NamedTuple):
     owner: str = ""
     machine: str = ""
     notes: tuple[Note, ...] = ()
+    since: float = 0.0  # when its owner took it
 
     @classmethod
     def decode(cls, data: bytes) -> "LockRecord":
@@ -49,10 +52,11 @@ class LockRecord(NamedTuple):
         details = _Details()
         with contextlib.suppress(ValueError):
             details = msgspec.json.decode(rest.partition(b"\n")[0], type=_Details)
-        return cls(owner.decode(errors="replace"), details.machine, tuple(details.notes))
+        return cls(owner.decode(errors="replace"), details.machine, tuple(details.notes), details.since)
 
     def encode(self) -> bytes:
-        return b"%s\n%s\n" % (self.owner.encode(), msgspec.json.encode(_Details(self.machine, list(self.notes))))
+        details = _Details(self.machine, list(self.notes), self.since)
+        return b"%s\n%s\n" % (self.owner.encode(), msgspec.json.encode(details))
 
     @property
     def has_owner(self) -> bool:
@@ -89,7 +93,9 @@ class NamedLock(Lock):
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._owner = f"{socket.gethostname()} {os.getpid()} {start_time(os.getpid())} {secrets.token_hex(8)}"
+        self.token = secrets.token_hex(8)
+        self._owner = f"{socket.gethostname()} {os.getpid()} {start_time(os.getpid())} {self.token}"
+        self._since = time.time()
         _HELD[self._owner] = self
 
     @property
@@ -101,11 +107,11 @@ class NamedLock(Lock):
         _HELD.pop(self._owner, None)
 
     def _inherit(self, found: LockRecord) -> None:
-        self.has_rival = found.is_from_elsewhere
-        self.inherited = tuple(note._replace(by_rival=note.by_rival or self.has_rival) for note in found.notes)
+        self.rival = found.owner.split()[-1] if found.is_from_elsewhere else None
+        self.inherited = tuple(note._replace(by_rival=note.by_rival or found.is_from_elsewhere) for note in found.notes)
 
     def _record(self, notes: Sequence[Note]) -> bytes:
-        return LockRecord(self._owner, _machine(), tuple(notes)).encode()
+        return LockRecord(self._owner, _machine(), tuple(notes), self._since).encode()
 
     def _busy(self, found: LockRecord) -> RunConflictError:
         return RunConflictError(self._conflict(found, "is being written by"))
@@ -120,6 +126,15 @@ class NamedLock(Lock):
         named = _parse(found.owner)
         who = f"process {named.pid} on {named.host}" if named else "another process"
         return f"{self._folder} {verb} {who}. Stop that run or close its Checkpointer, or give each run its own folder."
+
+
+def is_locked_since(folder: Folder, moment: float) -> bool:
+    """Whether a writer on another host has taken the folder's lock after `moment`, by that host's clock."""
+    try:
+        record = LockRecord.decode(folder.read(LOCK, LONGEST_RECORD))
+    except CheckpointNotFoundError:
+        return False
+    return record.is_from_elsewhere and record.since > moment
 
 
 def _parse(owner: str) -> _Owner | None:
