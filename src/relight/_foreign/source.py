@@ -24,6 +24,8 @@ from relight._source.stored_tensors import Request, StoredTensor
 # The keys that lead from the top of a file's value to something in it. The empty path is the value itself.
 KeyPath = tuple[Any, ...]
 
+_MOST_PIECES = 1 << 15  # roughly how many pieces of tensors are planned at a time
+
 
 @dataclasses.dataclass
 class Arrangement:
@@ -115,6 +117,12 @@ class ForeignSource(Source):
                 spellings[name] = list(state)
         is_sequence = bool(keys) and isinstance(self._contents, list | tuple)
         return Origin(self.format, keys, spellings, is_sequence)
+
+    def fill(self, requests: Sequence[Request]) -> None:
+        # A tensor of DeepSpeed's has pieces in every rank's file, and planning millions at once takes much memory.
+        batch_size = max(1, _MOST_PIECES // len(self._files))
+        for start in range(0, len(requests), batch_size):
+            super().fill(requests[start : start + batch_size])
 
     def damage(self) -> Iterator[Damage]:
         if self.unfinished:

@@ -107,7 +107,7 @@ def _read_save(folder: Folder, entries: Mapping[str, Entry]) -> Save:
             config=model_file.get("ds_config"),
             notes=notes,
         )
-    return Save(arrangement, files.models + files.optimizers)
+    return Save(arrangement, files.models + files.repeats + files.optimizers)
 
 
 def _joined_parts(files: RankFiles, notes: list[str]) -> dict[str, Any]:

@@ -34,7 +34,8 @@ class RankFiles:
     """The files of one save, of which no tensor has been read.
 
     Attributes:
-        models: The model file of each rank in stage 3, or else the only one.
+        models: Rank 0's model file, and in stage 3 the other ranks' too if they hold shares of frozen weights.
+        repeats: Stage 3's other model files, which only repeat rank 0's. They are read only to look for damage.
         optimizers: The optimizer file of each rank, in order of rank. Stage 0 has none.
     """
 
@@ -45,6 +46,7 @@ class RankFiles:
         has_rank_models = any(re.fullmatch(_RANK_MODEL_FILE.format(r"\d+"), name) for name in entries)
         model_name = _RANK_MODEL_FILE if has_rank_models else _MODEL_FILE
         self.models = self._read(model_name, range(1))
+        self.repeats: list[FileMetadata] = []
         self.optimizers: list[FileMetadata] = []
         with parsing(folder.location):
             model = self.models[0].value
@@ -54,16 +56,26 @@ class RankFiles:
                 self.optimizers = self._read(optimizer_name, range(1))
                 others = range(1, self._rank_count(self.optimizers[0].value["optimizer_state_dict"]))
                 self.optimizers += self._read(optimizer_name, others)
-                if has_rank_models:
+                if has_rank_models and model.get("frozen_param_shapes"):
                     self.models += self._read(model_name, others)
+                elif has_rank_models:
+                    self.repeats = [self._unread(name) for name in self._names(model_name, others)]
             if any(file.value["global_steps"] != model["global_steps"] for file in self.models):
                 raise ValueError("its ranks' files are from different steps")
 
     def _read(self, template: str, ranks: range) -> list[FileMetadata]:
+        names = self._names(template, ranks)
+        return run_each(lambda name, _: read_file(self._folder, name), names, self._folder.threads)
+
+    def _unread(self, name: str) -> FileMetadata:
+        return FileMetadata(None, lambda: read_file(self._folder, name).damage(), self.models[0].checksums)
+
+    def _names(self, template: str, ranks: range) -> list[str]:
+        """Returns the names of those ranks' files, and raises if any is missing."""
         names = [template.format(rank) for rank in ranks]
         missing = [name for name in names if name not in self._entries]
         if not missing:
-            return run_each(lambda name, _: read_file(self._folder, name), names, self._folder.threads)
+            return names
         problem = f"a rank's file is missing ({shorten(missing)})"
         if _MODEL_FILE in self._entries:
             problem += f". Without the master weights and the optimizer, {_MODEL_FILE} can be opened by itself"
