@@ -151,3 +151,24 @@ def test_megatrons_common_state_is_read(tmp_path):
 def test_the_real_runs_of_megatron_and_torchtitan_have_their_steps(shared):
     assert relight.open(shared / "samples" / "megatron").step == 3
     assert relight.open(shared / "samples" / "torchtitan").step == 2
+
+
+def test_ls_lists_every_checkpoint_of_a_run_and_marks_the_newest_whole_one(tmp_path):
+    for step in (9, 10, 11):
+        last_file = trainer_checkpoint(tmp_path, step)[-1]
+    last_file.unlink()
+    listed = relight_json("ls", tmp_path, code=1)
+    marks = [(item["step"], item["newest"], item["corrupt"]) for item in listed]
+    assert marks == [(9, False, False), (10, True, False), (None, False, True)]
+    verified = relight_json("verify", tmp_path, code=1)["checkpoints"]
+    assert [item["ok"] for item in verified] == [True, True, False]
+
+
+def test_all_ranks_take_the_checkpoint_that_rank_0_finds_newest(tmp_path, ranks):
+    dcp_run(tmp_path / "0", steps=[2])
+    dcp_run(tmp_path / "1", steps=[2, 4])  # This rank already sees a save that rank 0 doesn't.
+
+    def job():
+        return relight.restore({"model": weights_at(0)}, tmp_path / str(torch.distributed.get_rank())).step
+
+    assert ranks.run(2, job) == [2, 2]

@@ -26,6 +26,7 @@ _FACTS = (
     "format",
     "path",
     "components",
+    "aliases",
     "step",
     "epoch",
     "metrics",

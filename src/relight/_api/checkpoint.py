@@ -25,7 +25,7 @@ class Checkpoint:
 
     Attributes:
         path: Its file, folder or URL.
-        format: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq" or "lightning".
+        format: "relight", "torch", "safetensors", "dcp", "deepspeed", "accelerate", "timm", "fairseq" or "lightning".
         step: The number of finished optimizer updates, or None if the checkpoint doesn't say.
         epoch: The epoch to go on in, from 0, or None if the checkpoint doesn't say.
         metrics: The numbers that were saved or recorded with it, by name.
@@ -60,7 +60,7 @@ class Checkpoint:
         """Reads the state of the `component` with that name, with whole tensors on the CPU."""
         from relight._state.values import materialize
 
-        if component not in self.components:
+        if component not in self.components and component not in self._source.aliases:
             raise ValueError(f"{self.path} has no component {component!r}; it has {', '.join(self.components)}")
         return materialize(self._source, self._source.tree(component))
 

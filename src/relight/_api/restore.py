@@ -143,11 +143,16 @@ def _agree_on_checkpoint(path: Location, storage_options: StorageOptions, meetin
     """Collective. Rank 0 alone decides which checkpoint of a run is the newest. Returns a function that opens it."""
     found_by_first: list[Commit | Source] = []
 
-    def choose() -> tuple[str, str] | None:
+    def choose() -> tuple[str, str | None] | None:
         found = find(path, storage_options)
         found_by_first.append(found)
         if isinstance(found, Commit):
             return found.folder.name, found.root.attempt
+        if not isinstance(path, Checkpoint):
+            name = found.path.rpartition("/")[2]
+            is_from_run = locate(path, storage_options).path_of(name) == found.path
+            if is_from_run:
+                return name, None  # Another tool's checkpoint has no attempt.
         return None
 
     chosen = meeting.ask_first(choose)
@@ -159,6 +164,8 @@ def _agree_on_checkpoint(path: Location, storage_options: StorageOptions, meetin
             return open_source(path, storage_options)
         folder_name, attempt = chosen
         step_folder = locate(path, storage_options).child(folder_name)
+        if attempt is None:
+            return open_source(step_folder.location, storage_options)
         is_run = step_folder.stat(schema.ROOT) is not None
         found = commits.read_commit(step_folder) if is_run else find(path, storage_options)
         if not isinstance(found, Commit) or found.root.attempt != attempt:

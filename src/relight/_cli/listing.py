@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from relight._api import checkpoint
 from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from relight._base.parallel import run_each
+from relight._foreign.run_folders import newest_first
 from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
 from relight._storage import Folder, locate
@@ -56,6 +57,8 @@ def checkpoints_at(path: str) -> list[Listed]:
     # Our own checkpoints are looked for first, since it takes torch to rule out the other tools' formats.
     if not commits.is_checkpoint(folder) and any(commits.is_checkpoint(folder.child(name)) for name in candidates):
         return _among(folder, candidates)
+    if in_run := newest_first(folder, entries):
+        return _of_foreign_run(path, folder, candidates, in_run)
     try:
         return [_of_path(path, folder)]
     except UnsupportedFormatError:
@@ -114,15 +117,33 @@ def _of_commit(commit: Commit) -> Listed | None:
     return listed
 
 
+def _of_foreign_run(path: str, run: Folder, names: list[str], newest_names: list[str]) -> list[Listed]:
+    """Lists the children of another tool's run, unless the folder is itself a checkpoint with those inside it."""
+    from relight._foreign.detection import is_checkpoint  # here, because it imports torch
+
+    if is_checkpoint(run):
+        return [_of_path(path, run)]
+    listed = _among(run, names)
+    whole = {item.path: item for item in listed if not item.problem}
+    for name in newest_names:
+        if newest := whole.get(run.path_of(name)):
+            newest.newest = True
+            break
+    return listed or [_of_path(path, run)]
+
+
 def _among(folder: Folder, names: list[str]) -> list[Listed]:
     """Lists those of the named children of `folder` that are each one checkpoint."""
     listed = []
     for name in names:
         try:
             child = folder.child(name)
-            is_run = bool(commits.scan(child).commits)
-            if not is_run:
-                listed.append(_of_path(folder.path_of(name), child))
+            if commits.scan(child).commits:
+                continue
+            item = _of_path(folder.path_of(name), child)
+            is_foreign_run = item.path.startswith(child.location + "/")
+            if not is_foreign_run:
+                listed.append(item)
         except (CheckpointNotFoundError, UnsupportedFormatError):
             continue
     return listed
@@ -136,7 +157,9 @@ def _of_path(path: str, place: Folder) -> Listed:
         return Listed(place.location, None, size=_size(place), format=None, problem=str(error))
     if not isinstance(found, Commit):
         time = os.path.getmtime(place.path) if isinstance(place, LocalFolder) else None
-        return Listed(found.path, found, found.step, found.epoch, time, _size(place), found.metrics, found.format)
+        foreign = Listed(found.path, found, found.step, found.epoch, time, _size(place), found.metrics, found.format)
+        foreign.problem = found.unfinished
+        return foreign
     listed = _of_commit(found)
     if listed is None:
         raise CheckpointNotFoundError(f"{place} was pruned or replaced while being read.")

@@ -52,6 +52,14 @@ def open_foreign(folder: Folder) -> Source:
     return source
 
 
+def is_checkpoint(folder: Folder) -> bool:
+    """Says whether a folder is itself some tool's checkpoint, even a damaged or unreadable one, and not only a run."""
+    try:
+        return _open_folder(folder, folder.entries()) is not None
+    except (CorruptCheckpointError, UnsupportedFormatError):
+        return True
+
+
 def _open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
     for open_folder in _FOLDER_OPENERS:
         if source := open_folder(folder, entries):
@@ -83,7 +91,7 @@ def _open_newest(run: Folder, entries: Mapping[str, Entry]) -> Source | None:
 
 def _open_whole(folder: Folder) -> Source | None:
     source = _open_folder(folder, folder.entries())
-    if isinstance(source, ForeignSource) and source.unfinished:
+    if source and source.unfinished:
         raise CorruptCheckpointError(f"{source.unfinished} To read what it does hold, give its own path.")
     return source
 

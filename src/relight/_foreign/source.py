@@ -10,7 +10,7 @@ import torch
 
 from relight._base.boxes import Box
 from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
-from relight._base.tree import Opaque, map_tree, walk
+from relight._base.tree import Opaque, children, map_tree, walk
 from relight._foreign.component_names import is_state_dict, normalised, with_int_keys
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.limits import parsing
@@ -66,9 +66,6 @@ class ForeignSource(Source):
         arrangement: The components and facts that were found in it.
         contents: What `relight.load` gives, which is everything under the tool's own keys.
         files: The files that it was read from.
-
-    Attributes:
-        unfinished: Why the checkpoint isn't whole, or None. What it does hold can still be read.
     """
 
     def __init__(self, path: str, arrangement: Arrangement, contents: Any, files: Sequence[FileMetadata]) -> None:
@@ -79,7 +76,6 @@ class ForeignSource(Source):
         self.checksums = all(file.checksums for file in files)
         self.classes = sorted({name for file in files for name in file.classes})
         self.notes = list(arrangement.notes)
-        self.unfinished = None
         if arrangement.unfinished:
             self.unfinished = f"{path} was cut short: {arrangement.unfinished}."
             self.notes.append(self.unfinished)
@@ -91,11 +87,13 @@ class ForeignSource(Source):
         self._copier = Copier()
         with parsing(path):
             self._set_facts(arrangement)
+            self.aliases = _aliases(state_of(contents), arrangement.parts)
 
     def tree(self, component: str, rank: int | None = None) -> Any:
         if component not in self._trees:
-            stored = self._stored_components[component]
             with parsing(self.path):
+                is_alias = component in self.aliases
+                stored = state_of(self._contents)[component] if is_alias else self._stored_components[component]
                 copy = self._copier.copy(state_of(stored))
                 tree = normalised(with_int_keys(copy))
             if any(name.endswith(SHARDED_CLASSES) for name in self.classes):
@@ -172,6 +170,19 @@ class ForeignSource(Source):
         if is_in_range and value == int(value):
             return int(value)
         return None
+
+
+def _aliases(contents: Any, components: Mapping[str, Any]) -> dict[str, list[str]]:
+    """Returns the top-level keys that aren't names of components, each with the components that it is or holds."""
+    if not isinstance(contents, dict):
+        return {}
+    names = {id(value): name for name, value in components.items()}
+    aliases = {}
+    for key, value in contents.items():
+        if type(key) is str and key not in components and value is not None:
+            held = [value] if id(value) in names else [child for _, child in children(value)]
+            aliases[key] = [names[id(item)] for item in held if id(item) in names]
+    return aliases
 
 
 def _can_be_stored(path: KeyPath) -> bool:

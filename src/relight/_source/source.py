@@ -33,12 +33,14 @@ class Source(ABC):
         format: The name of the format, for display. To decide what to do, ask the flags below instead.
         path: Where the checkpoint is, for messages.
         components: The names of the top-level parts of the state, such as "model" and "optimizer".
+        aliases: Another tool's own keys, which `tree` takes too, each with the components that it holds.
         step: The training step at which it was saved, if it says.
         epoch: The epoch in which it was saved, if it says.
         metrics: The numbers that were recorded with it.
         config: The user's settings that were saved with it.
         history: Its record of the earlier stages of the run.
         partial: Whether it was saved with only some of the run's components.
+        unfinished: A sentence on what it lacks, if its save was cut short. What it does hold can still be read.
         world_size: The number of ranks that saved it, in formats where ranks have state of their own.
         can_resume_exactly: Whether the format holds a run's whole state, so that no part of a resume is a guess.
         records_classes: Whether it names the class of each stateful object, and holds none of its functions.
@@ -52,12 +54,14 @@ class Source(ABC):
     format: str
     path: str
     components: tuple[str, ...]
+    aliases: Mapping[str, Sequence[str]] = {}
     step: int | None = None
     epoch: int | None = None
     metrics: Mapping[str, float] = {}
     config: Any = None
     history: Sequence[Mapping[str, Any]] = ()
     partial = False
+    unfinished: str | None = None
     world_size: int | None = None
     can_resume_exactly = False
     records_classes = False

@@ -42,6 +42,7 @@ def note_circumstances(stored: StoredState, requests: Sequence[Request], world: 
 def left_over_components(state: Mapping[str, Any], stored: StoredState) -> list[str]:
     """The stored components from which the live state takes nothing."""
     used = [stored.renames.component(name) + "/" for name in state]
+    used += [name + "/" for path in used for name in stored.source.aliases.get(path.partition("/")[0], ())]
     return [name for name in stored.source.components if not any(path.startswith(name + "/") for path in used)]
 
 

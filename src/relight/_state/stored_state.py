@@ -1,5 +1,6 @@
 """The checkpoint as one rank of a restore sees it."""
 
+from collections.abc import Collection
 from typing import Any
 
 from relight._base.tree import Node, PerRank, children, walk
@@ -29,7 +30,7 @@ class StoredState:
     def find(self, path: str) -> Any:
         """The value at a stored path, or `ABSENT`."""
         # The name of a component may have slashes of its own, so the longest one that matches is meant.
-        names = [name for name in self.source.components if path == name or path.startswith(name + "/")]
+        names = _starting(path, self.source.components) or _starting(path, self.source.aliases)
         if not names:
             return ABSENT
         name = max(names, key=len)
@@ -59,6 +60,13 @@ class StoredState:
         if self.rank is not None or (self.source.world_size or 1) == 1:
             return False
         return any(isinstance(value, PerRank) for _, value in walk(stored))
+
+
+def _starting(path: str, names: Collection[str]) -> list[str]:
+    """Those of the names with which a path starts."""
+    parts = path.split("/")
+    starts = ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
+    return [start for start in starts if start in names]
 
 
 def _child(parent: Any, part: str) -> Any:

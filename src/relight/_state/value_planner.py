@@ -117,6 +117,8 @@ class ValuePlanner:
                 return self.plan_tensor(live, stored, path)
         if isinstance(stored, StoredTensor):
             return self._plan_free_tensor(live, stored, mode)
+        if isinstance(stored, Opaque):
+            stored = values.pickled_member(stored, live) or stored
         if isinstance(stored, Node):
             return self._plan_node(live, stored, path, mode)
         if isinstance(stored, Opaque):

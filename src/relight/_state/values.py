@@ -16,7 +16,7 @@ import torch
 from relight._base import registry
 from relight._base.boxes import Box
 from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
-from relight._base.tree import Node, PerRank, map_tree
+from relight._base.tree import Node, Opaque, PerRank, map_tree
 from relight._base.tree_codec import MALFORMED, refuse
 from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
@@ -85,6 +85,21 @@ def lower(value: Any, path: str) -> Node | None:
         return _lower_array(value, path)
     if isinstance(value, np.dtype):
         return Node("npdtype", "dtype", np.lib.format.dtype_to_descr(value))
+    return None
+
+
+def pickled_member(stored: Opaque, live: Any) -> Node | None:
+    """The node for a pickled member of the enum that `live` is a member of, or None if `stored` is anything else."""
+    if not isinstance(live, enum.Enum):
+        return None
+    cls = type(live)
+    match stored.args:
+        case (value,) if stored.name.endswith(f".{cls.__qualname__}"):
+            return Node("enum", cls.__qualname__, value, {"module": cls.__module__})
+        # Some versions of Python pickle a member by its name.
+        case (Opaque(name=class_name), str(name)) if stored.name == "builtins.getattr" and name in cls.__members__:
+            if class_name.endswith(f".{cls.__qualname__}"):
+                return lower(cls[name], "")
     return None
 
 
