@@ -11,13 +11,12 @@ import pytest
 import requests
 import torch
 from support import azurite
-from support.blocks import MIB, noise, read_blocks, write_blocks
+from support.blocks import MIB
 from support.quirky_store import QuirkyStore, Reply, error
 
 import relight
 from relight._storage import locate
 from relight._storage.bucket import credentials
-from relight._storage.retry import again_if_renewed
 
 STATE = {"weight": torch.arange(4.0)}
 FAR = "2999-01-01T00:00:00Z"
@@ -231,14 +230,35 @@ def test_a_token_that_expires_in_a_save_is_fetched_again(store, moment):
     assert torch.equal(relight.load("s3://b/one", storage_options=tokens.options)["weight"], STATE["weight"])
 
 
-@pytest.mark.parametrize("part", ["1", "3"])
-def test_an_upload_whose_token_expires_is_started_again(store, part):
-    tokens, data = Tokens(store), noise(17 * MIB)
+def save_compressed(state, options):
+    relight.save(state, "s3://b/one", compress=True, storage_options=options)
+
+
+def save_behind_training(state, options):
+    with relight.Checkpointer("s3://b/one", state, storage_options=options) as checkpointer:
+        checkpointer.save(1)
+
+
+def mirror(state, options):
+    with relight.Checkpointer("local", state, mirror="s3://b/one", storage_options=options) as checkpointer:
+        checkpointer.save(1)
+
+
+def export(state, options):
+    torch.save(state, "local.pt")
+    relight.convert("local.pt", "s3://b/one", to="torch", storage_options=options)
+
+
+@pytest.mark.parametrize(
+    ("write", "part"), [(save_compressed, "1"), (save_behind_training, "3"), (mirror, "1"), (export, "3")]
+)
+def test_an_upload_whose_token_expires_is_started_again(home, store, monkeypatch, write, part):
+    monkeypatch.chdir(home)
+    tokens, weight = Tokens(store), torch.randint(256, (17 * MIB,), dtype=torch.uint8)
     tokens.expires_at = lambda request: request.query.get("partNumber") == part
-    folder = locate("s3://b/one", tokens.options)
-    again_if_renewed(lambda: write_blocks(folder, "data", data))
+    write({"small": torch.ones(3), "large": {"weight": weight}}, tokens.options)
     assert tokens.valid == 1
-    assert read_blocks(folder, "data") == data
+    assert torch.equal(relight.load("s3://b/one", storage_options=tokens.options)["large"]["weight"], weight)
 
 
 def test_an_issuer_that_is_down_for_a_moment_is_outlasted(store, monkeypatch):

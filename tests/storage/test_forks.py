@@ -76,7 +76,7 @@ def run(script, *arguments):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("first_user", ["relight"])
+@pytest.mark.parametrize("first_user", ["relight", "dataset"])
 def test_forked_workers_use_obstore_after_their_parent_has(store, first_user):
     store.objects["sample"] = b"content"
     run(LOADERS, store.endpoint, first_user)

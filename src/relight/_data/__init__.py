@@ -19,3 +19,6 @@ These words are used throughout the package:
 
 A loader is used from the training thread only. What runs in worker processes derives from `worker_pool.WorkerJob`.
 """
+
+# Importing this registers the hooks that let a forked worker's dataset use obstore.
+import relight._storage.obstore_forks  # noqa: F401

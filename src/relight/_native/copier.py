@@ -7,6 +7,7 @@ from relight._native import checked_reads, schema
 from relight._native.commits import Commit
 from relight._native.schema import File
 from relight._storage import Folder
+from relight._storage.retry import again_if_renewed
 
 
 class Copier:
@@ -28,7 +29,7 @@ class Copier:
             for file in checked_reads.read_index(commit, writer).files:
                 content = tuple(extent.digest for extent in checked_reads.extents(file))
                 if not self._link(file, content, folder):
-                    _copy_file(commit, file, folder)
+                    again_if_renewed(_copy_file, commit, file, folder)
                 files[content] = (folder, file.name)
 
         indexes: list[int | None] = list(commit.root.indexes)

@@ -14,6 +14,7 @@ from relight._native.file_packer import PackedFile
 from relight._native.health import HealthCheck
 from relight._native.schema import File, Frame
 from relight._storage import FileWriter, Folder
+from relight._storage.retry import again_if_renewed
 
 _IN_FLIGHT = 96 << 20  # bytes that all the threads together may hold
 
@@ -65,15 +66,22 @@ def write_files(
     linked = _link_unchanged(outputs, payload, folder, linkable)
 
     unlinked = [output for output in outputs if output.name not in linked]
-    with contextlib.ExitStack() as stack:
-        for output in unlinked:
-            stack.callback(output.close)
-        _each_block(unlinked, payload, folder, _Output.write)
+    again_if_renewed(lambda: _write_unfinished(unlinked, payload, folder))
     payload.finish()
 
     files = [linked.get(output.name) or output.describe() for output in outputs]
     size = sum(file.stored_size for file in files if file.name not in linked)
     return Written(files, size, sorted({name for output in outputs for name in output.non_finite}))
+
+
+def _write_unfinished(outputs: list["_Output"], payload: Payload, folder: Folder) -> None:
+    """Writes each output that isn't whole yet, from its start."""
+    unfinished = [output for output in outputs if not output.is_finished]
+    with contextlib.ExitStack() as stack:
+        for output in unfinished:
+            output.rewind()
+            stack.callback(output.close)
+        _each_block(unfinished, payload, folder, _Output.write)
 
 
 def _link_unchanged(
@@ -113,6 +121,12 @@ class _Output:
         self._lock = threading.Lock()
         self._compressed_size = 0
         self._unwritten = file.size
+        self.is_finished = False
+
+    def rewind(self) -> None:
+        """Forgets an attempt that was given up. No thread may be writing."""
+        self._compressed_size = 0
+        self._unwritten = self.file.size
 
     def hash(self, start: int, data: memoryview) -> None:
         for at in range(0, len(data), BLOCK_SIZE):
@@ -140,6 +154,7 @@ class _Output:
             is_last = not self._unwritten
         if is_last:
             writer.finish()
+            self.is_finished = True
             self.close()
 
     def close(self) -> None:

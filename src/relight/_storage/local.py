@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from relight._base.errors import RunConflictError, StorageError
 from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock, pending_name
-from relight._storage.local_files import LocalReader, LocalWriter
+from relight._storage.local_files import LocalReader, LocalWriter, takes_only_whole_files
 from relight._storage.local_lock import LocalLock
 from relight._storage.system_calls import UNSUPPORTED, fsync, retried, translated
 
@@ -157,6 +157,11 @@ class LocalFolder(Folder):
     def lock(self) -> Lock:
         self.create()
         with translated("lock", self.location):
+            if takes_only_whole_files(pending_name(self._at(LOCK))):
+                # This lock is only ever replaced whole. It is imported here because its package loads obstore.
+                from relight._storage.bucket.lock import BucketLock
+
+                return BucketLock(self, self.path)
             return retried(LocalLock, self._at(LOCK), self.location)
 
     def _holds(self, name: str, content: bytes | None) -> bool:

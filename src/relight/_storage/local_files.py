@@ -6,11 +6,14 @@ import os
 import stat
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from relight._base.errors import CheckpointNotFoundError
 from relight._base.memory import ALIGNMENT, address_of
 from relight._storage.interface import FileReader, FileWriter
 from relight._storage.system_calls import UNSUPPORTED, can_preallocate, fsync, is_on_fuse, retried, translated
+
+T = TypeVar("T")
 
 _SMALL = 1 << 18  # Below this many bytes, direct I/O and preallocation cost more than they save.
 _TURN_SECONDS = 5.0  # How long a part waits for those before it, before it is set aside in memory.
@@ -110,6 +113,32 @@ class LocalReader(_OpenFile, FileReader):
             if fresh._version != self._version:
                 raise CheckpointNotFoundError(f"{self._path} was replaced while being read.")
             return fresh._transfer(offset, buffer, writing=False)
+
+
+def takes_only_whole_files(probe: str) -> bool:
+    """Whether a file can only be written once, from start to end, as on some mounted buckets.
+
+    `probe` is an unused path in the folder in question. A file is made there for a moment, but only on FUSE.
+    """
+    with contextlib.ExitStack() as cleanup:
+        folder_fd = retried(os.open, os.path.dirname(probe), os.O_RDONLY)
+        cleanup.callback(_quietly, os.close, folder_fd)
+        if not is_on_fuse(folder_fd):
+            return False
+        cleanup.callback(_quietly, os.unlink, probe)
+        try:
+            fd = os.open(probe, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            cleanup.callback(_quietly, os.close, fd)
+            os.pwrite(fd, b"?", 0)
+            os.pread(fd, 1, 0)
+        except OSError as error:
+            return error.errno in (errno.EPERM, errno.EBADF, *UNSUPPORTED)
+        return False
+
+
+def _quietly(call: Callable[[T], None], argument: T) -> None:
+    with contextlib.suppress(OSError):
+        call(argument)
 
 
 class _InOrder:

@@ -4,10 +4,11 @@ import contextlib
 import random
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from relight._base.errors import StorageError
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # The global generator is part of a run's state, so a retry must not draw from it.
@@ -24,12 +25,12 @@ class RenewedCredentialsError(StorageError):
     """
 
 
-def again_if_renewed(write: Callable[[], T]) -> T:
+def again_if_renewed(write: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Calls `write`, and calls it again if credentials expired under it. It has to start its files afresh."""
     for _ in range(_MOST_RESTARTS):
         with contextlib.suppress(RenewedCredentialsError):
-            return write()
-    return write()
+            return write(*args, **kwargs)
+    return write(*args, **kwargs)
 
 
 class Backoff:

@@ -14,6 +14,7 @@ from relight._source.source import Source
 from relight._storage import PENDING, Entry, Folder, durable_renames, staging_folders
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
+from relight._storage.retry import again_if_renewed
 
 # Any of these files shows that a folder is a checkpoint: ours, DCP's or Accelerate's.
 _CHECKPOINT_MARKERS = {schema.ROOT, ".metadata", "optimizer.bin", "random_states_0.pkl"}
@@ -200,5 +201,9 @@ def _staged(
 def _write(folder: Folder, name: str, segments: Sequence[Segment], source: Source, overwrite: bool = False) -> None:
     """Writes one file. An object appears in a bucket only once it is whole, so there it needs no staging."""
     open_writer = folder.overwriter if overwrite else folder.writer
-    with open_writer(name, total_size(segments)) as writer:
-        write_segments(segments, source, writer)
+
+    def write() -> None:
+        with open_writer(name, total_size(segments)) as writer:
+            write_segments(segments, source, writer)
+
+    again_if_renewed(write)

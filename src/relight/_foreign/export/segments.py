@@ -115,7 +115,8 @@ def _complete(cuts: Sequence[_Cut]) -> None:
     """Adds the tensors that were read to their CRCs, and fills in the bytes between them, one window after another."""
     for segment, offset, into in cuts:
         if isinstance(segment, Summed):
-            segment.crc = zlib.crc32(into, segment.crc)
+            so_far = segment.crc if offset else 0  # An earlier try at the file may have left a sum.
+            segment.crc = zlib.crc32(into, so_far)
         elif isinstance(segment, bytes | Late):
             data = segment.make() if isinstance(segment, Late) else segment
             into[:] = data[offset : offset + len(into)]
