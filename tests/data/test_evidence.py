@@ -137,6 +137,20 @@ def test_save_after_zip_resumes_exactly(make, tmp_path, lengths, options):
     assert run(tmp_path / "stopped", build, one_epoch, 3) == run(tmp_path / "unbroken", build, one_epoch, 3)
 
 
+def test_save_after_a_zip_of_prepared_loaders_resumes_exactly(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+
+    def build():
+        loaders = [DataLoader(Augmented(length), 2, shuffle=True) for length in (10, 4)]
+        return list(accelerate.Accelerator(cpu=True).prepare(*loaders))
+
+    def one_epoch(*loaders):
+        return [rows(pair) for pair in zip(*loaders, strict=False)]
+
+    run(tmp_path / "stopped", build, one_epoch, 1)
+    assert run(tmp_path / "stopped", build, one_epoch, 3) == run(tmp_path / "unbroken", build, one_epoch, 3)
+
+
 def test_save_after_break_is_exact_once_the_habit_is_known_and_reported_before(make, tmp_path):
     def resumed(name, *stops):
         for epochs in stops:

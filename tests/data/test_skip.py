@@ -118,3 +118,50 @@ def test_ranks_stay_in_step_although_one_has_no_sample_in_a_skipped_batch(ranks)
         return results
 
     assert ranks.run(2, work) == [[True, True]] * 2
+
+
+def test_restart_after_going_back_and_skipping_does_not_meet_the_bad_batches(tmp_path):
+    def build():
+        loader = relight.DataLoader(range(40), 2)
+        return loader, relight.Checkpointer(tmp_path, {"loader": loader}, every=5)
+
+    loader, checkpointer = build()
+    with checkpointer:
+        for step, _ in enumerate(itertools.islice(loader, 12), 1):
+            checkpointer.maybe_save(step)
+    loader, checkpointer = build()
+    with checkpointer:
+        step = checkpointer.resume(step=5).step
+        loader.skip(3)
+        checkpointer.save(step)
+    loader, checkpointer = build()
+    with checkpointer:
+        assert checkpointer.resume().step == 5
+    assert next(iter(loader)).tolist() == [16, 17]
+
+
+@pytest.mark.parametrize(("count", "expected"), [(1, [0, 2, 3, 0, 1, 2, 3]), (4, [0, 1, 2, 3])])
+def test_prepared_loader_skips_in_a_loop_that_began_before_relight_saw_it(count, expected):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    loader, seen = accelerator.prepare(DataLoader(range(4))), []
+    for _ in range(2):
+        for batch in loader:
+            seen.append(batch.item())
+            if len(seen) == 1:
+                relight.accelerate.state(accelerator)["loader"].skip(count)
+    assert seen == expected
+
+
+def test_wrapped_loaders_and_streams_skip_on_ranks(ranks):
+    def work():
+        def wrapped():
+            return relight.resumable(DataLoader(range(18), 3, sampler=DistributedSampler(range(18))))
+
+        results = []
+        for build in (wrapped, BUILDS["ours, stream"]):
+            loader = build()
+            loader.skip(4)
+            results.append(take(endless(loader), 3) == take(endless(build()), 7)[4:])
+        return results
+
+    assert ranks.run(2, work) == [[True, True]] * 2
