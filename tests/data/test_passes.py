@@ -17,6 +17,15 @@ class Subclass(torch.utils.data.DataLoader):
         return super().__iter__()
 
 
+class Damaged(Augmented):
+    def __getitem__(self, index):
+        return super().__getitem__(index + 0 // (index - 2))
+
+
+def shorten(worker):
+    torch.utils.data.get_worker_info().dataset.length = 3
+
+
 KINDS = {
     "ours": relight.DataLoader,
     "rebuilt": lambda *args, **options: relight.resumable(torch.utils.data.DataLoader(*args, **options)),
@@ -110,10 +119,6 @@ def test_abandoned_iterator_raises_and_finished_one_stays_finished(make):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_loop_can_go_on_after_a_bad_sample_and_still_resume(make, workers):
-    class Damaged(Augmented):
-        def __getitem__(self, index):
-            return super().__getitem__(index + 0 // (index - 2))
-
     loader, resumed = (make(Damaged(10), 2, num_workers=workers) for _ in range(2))
     batches = iter(loader)
     next(batches)
@@ -134,10 +139,7 @@ def test_leaving_a_loop_stops_the_workers(make):
 
 
 def test_worker_init_fn_sees_the_users_dataset(make):
-    def shift(worker):
-        torch.utils.data.get_worker_info().dataset.length = 3
-
-    assert indices(make(Stream(10), 2, num_workers=1, worker_init_fn=shift)) == [0, 1, 2]
+    assert indices(make(Stream(10), 2, num_workers=1, worker_init_fn=shorten)) == [0, 1, 2]
 
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")

@@ -1,5 +1,6 @@
 """A generator's state that is out of range never reaches a live generator."""
 
+import contextlib
 import random
 import struct
 
@@ -10,10 +11,19 @@ import torch
 import relight
 
 
+@contextlib.contextmanager
+def skipped_if_numpy_refuses():
+    try:
+        yield
+    except ValueError:
+        pytest.skip("This NumPy checks the range itself, so the bad state can't be made.")
+
+
 def numpy_with(generator, change):
     state = generator.state
     change(state)
-    generator.state = state
+    with skipped_if_numpy_refuses():
+        generator.state = state
     return np.random.Generator(generator)
 
 
@@ -31,7 +41,8 @@ def python_of_zeros():
 
 def twister_at(position):
     generator = np.random.RandomState(0)
-    generator.set_state(("MT19937", generator.get_state()[1], position))
+    with skipped_if_numpy_refuses():
+        generator.set_state(("MT19937", generator.get_state()[1], position))
     return generator
 
 

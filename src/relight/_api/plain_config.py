@@ -55,10 +55,11 @@ def _data_of(value: Any) -> Any:
 
 def _opened(value: Any) -> Any:
     """Returns the contents of one object, without looking into them."""
-    if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
-        return _name_of(value)
+    # This comes first, because from Python 3.14 on a partial counts as a routine, although it has no name.
     if isinstance(value, functools.partial):
         return {"function": value.func, "args": list(value.args), "keywords": value.keywords}
+    if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
+        return _name_of(value)
     if isinstance(value, argparse.Namespace):
         return vars(value)
     if values.is_dataclass(value) and _is_model_config(value):

@@ -88,7 +88,8 @@ def _using_own_fork_server() -> Iterator[None]:
         if threading.get_ident() != thread:
             return usual(descriptors)
         server = _fork_server(os.getpid())
-        server.set_forkserver_preload(module._forkserver._preload_modules)
+        # Every worker needs torch, and would otherwise take seconds to import it.
+        server.set_forkserver_preload([*module._forkserver._preload_modules, "torch.utils.data"])
         _start_resource_tracker()
         # This starts the server if need be. It keeps the mask for good, and each worker inherits it.
         with _blocking_signals():
