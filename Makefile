@@ -51,4 +51,4 @@ servers:
 		|| npm install --silent --no-audit --no-fund --prefix .envs/azurite azurite \
 		|| echo "Azurite could not be installed (it needs npm), so the Azure tests will be skipped."
 
-include clusters.mk envs.mk interop.mk
+include clusters.mk envs.mk interop.mk optimizers.mk

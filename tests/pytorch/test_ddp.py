@@ -69,3 +69,25 @@ def test_ddp_on_a_subgroup_is_exact(ranks, tmp_path):
             assert_equal(train(state, 3)["model"].state_dict(), expected)
 
     ranks.run(4, job)
+
+
+def test_the_module_inside_the_wrapper_is_enough(ranks, tmp_path):
+    def job():
+        state = train(build(0, **SMALL_BUCKETS), 2)
+        relight.save(state | {"model": state["model"].module}, tmp_path)
+        unbroken = whole(train(state, 3))
+        state = build(7, **SMALL_BUCKETS)
+        assert relight.restore(state | {"model": state["model"].module}, tmp_path, rng=True).exact
+        assert_equal(whole(train(state, 3)), unbroken)
+
+    ranks.run(3, job)
+
+
+def test_parameters_that_differ_by_rank_are_refused(ranks, tmp_path):
+    def job():
+        torch.manual_seed(dist.get_rank())
+        relight.save({"model": Net()}, tmp_path)
+        with pytest.raises(relight.StateMismatchError, match="DDP needs equal parameters"):
+            relight.restore({"model": DDP(Net())}, tmp_path)
+
+    ranks.run(2, job)

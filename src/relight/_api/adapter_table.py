@@ -2,12 +2,13 @@
 
 from relight._data.loader_adapter import LoaderAdapter
 from relight._state.adapter_interface import AdapterTable
-from relight._state.adapters import generator, module, optimizer, stateful, third_party_loaders
+from relight._state.adapters import generator, module, optimizer, scheduler, stateful, third_party_loaders
 
 ADAPTERS = AdapterTable(
     [
         module,
         optimizer,
+        scheduler,
         generator,
         third_party_loaders,
         LoaderAdapter(),

@@ -59,8 +59,8 @@ def restore(
             function from a live path to a stored one.
         rng: Whether to restore the global random generators too.
         device: Where tensors on `meta` become real, and where tensors with no live counterpart go.
-        hyperparameters: With "live", optimizers keep their settings, such as the learning rate, and load only their
-            state.
+        hyperparameters: With "live", optimizers and schedulers keep their settings, such as the learning rate and the
+            length of the schedule, and load only their progress.
         broadcast: Whether only rank 0 reads `path`, and streams to the other ranks what they need.
         collective: False restores this process alone, even with a process group up.
         group: The process group, or one-dimensional device mesh, whose ranks take part. The default is all ranks.

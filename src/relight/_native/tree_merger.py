@@ -78,13 +78,35 @@ def _node(nodes: list[Node], is_own: bool) -> Any:
     first = nodes[0]
     states = [node.state for node in nodes]
     if first.kind == "module":
-        return Node(first.kind, first.name, _union(states, is_own), first.info)
+        return Node(
+            first.kind, first.name, _union(states, is_own), _joined_facts(nodes, [node.state for node in nodes])
+        )
     if first.kind == "optimizer" and len({len(state["param_groups"]) for state in states}) == 1:
         shapes = {key: shape for node in reversed(nodes) for key, shape in node.info["shapes"].items()}
-        return Node(first.kind, first.name, _optimizer(states, is_own), first.info | {"shapes": shapes})
+        return Node(
+            first.kind,
+            first.name,
+            _optimizer(states, is_own),
+            _joined_facts(nodes, [node.info["shapes"] for node in nodes]) | {"shapes": shapes},
+        )
     if all(node.info == first.info for node in nodes):
         return Node(first.kind, first.name, merge(states, is_own), first.info)
     return first if is_own else PerRank(first)
+
+
+def _joined_facts(nodes: list[Node], keys_by_node: list[Any]) -> dict[str, Any]:
+    """The first node's facts, and what the others say about the parameters that it doesn't have."""
+    facts = dict(nodes[0].info)
+    known = {*keys_by_node[0], *facts.get("frozen", ())}
+    for node, keys in zip(nodes[1:], keys_by_node[1:], strict=True):
+        frozen = [key for key in node.info.get("frozen", ()) if key not in known]
+        if frozen:
+            facts["frozen"] = [*facts.get("frozen", ()), *frozen]
+        orders = {key: order for key, order in node.info.get("orders", {}).items() if key not in known}
+        if orders:
+            facts["orders"] = facts.get("orders", {}) | orders
+        known.update(keys, frozen)
+    return facts
 
 
 def _parameter_group(groups: Sequence[dict[str, Any]], is_own: bool) -> dict[str, Any]:

@@ -4,16 +4,19 @@ An adapter saves and restores one kind of live object, such as a module or an op
 `adapters/` with the three functions of `Adapter`, and one line in `_api/adapter_table.py`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from relight._base.boxes import Shape
 from relight._base.tree import Node
 from relight._source.stored_tensors import StoredTensor
 from relight._state.component_graph import ComponentGraph
 from relight._state.findings import Findings
+from relight._state.parameter_flags import ParameterFlags
 from relight._state.restore_options import Device, RestoreOptions
+from relight._state.schedules import Schedules
 from relight._state.stored_state import StoredState
 from relight._state.thunks import Action, Thunk
 from relight._torch.ddp import Buckets
@@ -50,13 +53,35 @@ class Planner(Protocol):
     def findings(self) -> Findings:
         """Where to report what doesn't fit, or makes the restore inexact."""
 
+    @property
+    def flags(self) -> ParameterFlags:
+        """Where to report which parameters were frozen, or had gradients, in the saved run."""
+
+    @property
+    def schedules(self) -> Schedules:
+        """Where optimizers and their schedulers meet, if the live hyperparameters are to win."""
+
+    def afterwards(self, check: Action) -> None:
+        """Has a check made once every component has been loaded."""
+
+    def keep_strides(self, strides: Iterable[tuple[StoredTensor, Shape]]) -> None:
+        """Says which strides some stored tensors are to have. Call it before planning them."""
+
     def plan_value(
-        self, stored: Any, path: str, like: Any = None, *, in_place: bool = True, device: Device | None = None
+        self,
+        stored: Any,
+        path: str,
+        like: Any = None,
+        *,
+        in_place: bool = True,
+        device: Device | None = None,
+        owner: type | None = None,
     ) -> Thunk:
         """Plans any stored value, which comes back in new containers.
 
         `like` is a live value of the same structure, which gives classes, devices and sharding. If `in_place`, its
-        tensors are read into where they fit. Tensors that have no counterpart in it go to `device`.
+        tensors are read into where they fit. Tensors that have no counterpart in it go to `device`. `owner` is the
+        class of the optimizer whose state it is, and lets its helper objects be rebuilt.
         """
 
     def plan_state_dict(self, stored: Any, path: str, like: Any) -> PlannedStateDict:

@@ -70,6 +70,7 @@ class EncodingCache:
 
     tables: dict[str, _EncodedTable] = dataclasses.field(default_factory=dict)
     rosters: dict[str, _EncodedRoster] = dataclasses.field(default_factory=dict)
+    warned: set[str] = dataclasses.field(default_factory=set)  # The warnings that earlier saves have given.
 
 
 def capture(

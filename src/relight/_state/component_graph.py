@@ -10,6 +10,7 @@ from torch import nn
 from relight._base.tree import MAX_DEPTH, children
 from relight._base.tree_codec import refuse
 from relight._state import values
+from relight._state.fingerprints import FrozenWeights
 from relight._torch import ddp, devices, fsdp1, fsdp2, optimizers
 from relight._torch.sharding import local_part
 from relight._torch.wrappers import Anatomy
@@ -26,10 +27,11 @@ class Trainable:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self.frozen_weights = FrozenWeights()
 
     def frozen(self) -> set[str]:
         """The keys of the parameters that are frozen at this moment."""
-        return {key for key, parameter in Anatomy(self.module).parameters() if not parameter.requires_grad}
+        return set(Anatomy(self.module).frozen())
 
     def __repr__(self) -> str:
         return f"relight.trainable({type(self.module).__name__})"
@@ -60,9 +62,13 @@ class ComponentGraph:
         modules: The anatomy of each module, by its path in the state.
         optimizers: The optimizers, without the proxies that Accelerate and Lightning put around them.
         buckets: For each module's path, the gradient buckets of its DDP wrappers, once they have been recorded.
+        is_saving: Whether the state is being saved. If not, a capture leaves out evidence that takes time to gather.
+        warnings: What the adapters have found that the user should hear of at a run's first save.
     """
 
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], is_saving: bool = False) -> None:
+        self.is_saving = is_saving
+        self.warnings: list[str] = []
         self.modules: dict[str, Anatomy] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
         self.buckets: dict[str, list[ddp.Buckets | None]] = {}
@@ -73,7 +79,7 @@ class ComponentGraph:
             for path, value in contents(component, name):
                 if isinstance(value, nn.Module | Trainable):
                     self.modules[path] = self.anatomy(value)
-                elif isinstance(value, torch.optim.Optimizer):
+                elif optimizers.is_optimizer(value):
                     self.optimizers.append(optimizers.unwrap(value))
                 elif isinstance(value, torch.Tensor) and value.requires_grad:
                     self._loose_parameters.append((path, value))
@@ -130,7 +136,7 @@ class ComponentGraph:
                     addresses.add(address_of(tensor))
         return addresses - {0}
 
-    def trained(self) -> dict[str, torch.Tensor]:
+    def trained(self, even_if_frozen: bool = False) -> dict[str, torch.Tensor]:
         """Every tensor that may have a gradient, by path.
 
         A tied parameter goes by its first name. One that only an optimizer holds goes by its position among the
@@ -141,7 +147,7 @@ class ComponentGraph:
             found[id(parameter)] = (f"{path}/{key}", parameter)
         for position, parameter in enumerate(self._optimized_parameters()):
             found.setdefault(id(parameter), (str(position), parameter))
-        return {path: parameter for path, parameter in found.values() if parameter.requires_grad}
+        return {path: parameter for path, parameter in found.values() if even_if_frozen or parameter.requires_grad}
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """The pending gradients by path. It refuses those that FSDP has yet to reduce, which can't be restored."""
@@ -150,6 +156,18 @@ class ComponentGraph:
                 advice = "Turn gradient synchronisation on for the last backward pass before a save."
                 refuse(path, "holding gradients that FSDP has not reduced", advice)
         return {path: tensor.grad.detach() for path, tensor in self.trained().items() if tensor.grad is not None}
+
+    def with_gradients(self) -> list[torch.Tensor]:
+        """The parameters that have a gradient, each once."""
+        held = [
+            parameter for _, parameter in self._loose_parameters if parameter.is_leaf
+        ] + self._optimized_parameters()
+        for anatomy in self.modules.values():
+            held += [parameter for _, parameter in anatomy.parameters()]
+        return list({id(parameter): parameter for parameter in held if parameter.grad is not None}.values())
+
+    def warn(self, warning: str) -> None:
+        self.warnings.append(warning)
 
     def replicas(self) -> dict[int, int]:
         """For the address of each parameter that DDP keeps equal, the family of ranks on which it is."""

@@ -4,9 +4,11 @@
 """
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from typing import Any, cast
 
+from relight._base.errors import CheckpointWarning
 from relight._ranks.world import World
 from relight._source.metadata import GENERATORS, GRADIENTS
 from relight._state import values
@@ -68,14 +70,20 @@ def capture_run(
     It first brings FSDP2 and DDP to rest, so every rank of `world` has to call it. `only` names the components of a
     partial checkpoint, which holds no gradients.
     """
-    graph = ComponentGraph(state)
+    graph = ComponentGraph(state, is_saving=True)
     reshard_modules(graph)
     graph.record_buckets(settle_buckets(graph, world.members))
     chosen = {name: component for name, component in state.items() if only is None or name in only}
     chosen[GENERATORS] = generators.capture()
     if gradients and only is None:
         chosen[GRADIENTS] = graph.gradients()
-    return capture(chosen, adapters, graph, cache=cache)
+    captured = capture(chosen, adapters, graph, cache=cache)
+    warned = cache.warned if cache else set()
+    for warning in graph.warnings:
+        if warning not in warned:
+            warned.add(warning)
+            warnings.warn(warning, CheckpointWarning, stacklevel=2)
+    return captured
 
 
 def rehearse(state: Mapping[str, Any], adapters: AdapterTable) -> Captured:

@@ -41,6 +41,11 @@ def fill_namespace(live: Any, fields: dict[str, Any], reuse: bool) -> argparse.N
     return namespace
 
 
+def fill_instance(live: Any, attributes: dict[str, Any]) -> Any:
+    vars(live).update(attributes)
+    return live
+
+
 def can_refill(live: Any, stored: Any) -> bool:
     """Whether a live sequence or set can be changed so that it equals the stored one."""
     if type(live) is not type(stored) or isinstance(live, tuple | frozenset):

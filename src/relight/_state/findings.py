@@ -13,6 +13,8 @@ from relight._source.stored_tensors import StoredTensor
 from relight._state.report import Restored
 
 _WIDEST_PATH_COLUMN = 60
+_MOST_NOTES = 10
+_MOST_ALIKE = 3  # More notes than this that say the same of different paths become one.
 
 
 class _Problem(NamedTuple):
@@ -34,8 +36,9 @@ class Findings:
         self._unexpected: list[str] = []
         self._first_ranks_buffers: list[str] = []
         self._notes: list[str] = []
+        self._reasons: set[str] = set()  # The notes that make the restore inexact.
+        self._is_refused = False
         self._advice: list[str] = []
-        self._exact = True
         self._anything_fits = False
 
     # What planners and adapters report.
@@ -48,6 +51,11 @@ class Findings:
         """Records the problem that keeps the live value at `path` from being restored."""
         self._problems.append(_Problem(path, problem))
         self._missing.append(path)
+
+    def refuse(self, path: str, problem: str) -> None:
+        """Records a problem that fails the restore even if it isn't strict."""
+        self.mismatch(path, problem)
+        self._is_refused = True
 
     def differs(self, path: str, stored: Any, live: str) -> None:
         """Records the problem that `stored` is another kind of thing than the one that `live` describes."""
@@ -78,7 +86,7 @@ class Findings:
 
     def inexact(self, note: str) -> None:
         """Records why training won't go on exactly as it would have."""
-        self._exact = False
+        self._reasons.add(note)
         self._notes.append(note)
 
     def note(self, note: str) -> None:
@@ -102,7 +110,7 @@ class Findings:
 
     def why_inexact(self) -> str | None:
         """The notes in one line, or None if the restore is exact."""
-        return None if self._exact else shorten(self._notes)
+        return shorten(self._short_notes(), 3) if self._reasons else None
 
     def note_first_ranks_buffers(self) -> None:
         """Writes the one note about all the buffers that were passed to `first_ranks_buffer`."""
@@ -117,6 +125,8 @@ class Findings:
         """Raises a `StateMismatchError` that lists every problem, unless the restore may go on in spite of them."""
         if not self._problems and not self._unexpected:
             return
+        if self._is_refused:
+            raise self._error("Leave it out of the state to restore the rest.")
         if strict:
             raise self._error("Pass strict=False to load what fits, or rename= if a module has moved.")
         if not self._anything_fits:
@@ -134,11 +144,30 @@ class Findings:
             step=self._source.step or 0,
             epoch=self._source.epoch or 0,
             path=self._source.path,
-            missing=self._missing,
+            missing=list(dict.fromkeys(self._missing)),
             unexpected=self._unexpected,
-            exact=self._exact,
-            notes=self._notes,
+            exact=not self._reasons,
+            notes=self._short_notes(),
         )
+
+    def _short_notes(self) -> list[str]:
+        """The notes without repetition, in a few lines however many values they are about."""
+        alike: dict[str, list[str]] = {}
+        for note in dict.fromkeys(self._notes):
+            alike.setdefault(_split(note)[1], []).append(note)
+        notes = []
+        reasons = []
+        for words, group in alike.items():
+            lines = group
+            if len(group) > _MOST_ALIKE:
+                lines = [shorten([_split(note)[0] for note in group], _MOST_ALIKE) + words]
+            notes += lines
+            if not self._reasons.isdisjoint(group):
+                reasons += lines
+        if len(notes) <= _MOST_NOTES:
+            return notes
+        shown = list(dict.fromkeys(reasons + notes))[: _MOST_NOTES - 1]  # Why it is inexact matters most.
+        return [*shown, f"and {len(notes) - len(shown)} more notes"]
 
     def _error(self, last_line: str) -> StateMismatchError:
         problems = self._problems + [_Problem(path, "not in the live state") for path in self._unexpected]
@@ -148,6 +177,13 @@ class Findings:
         lines += self._advice
         lines.append(last_line)
         return StateMismatchError("\n".join(lines))
+
+
+def _split(note: str) -> tuple[str, str]:
+    """The path with which a note begins, and what it says of it."""
+    path, _, _ = note.partition(" ")
+    path = path.removesuffix(":")
+    return path, note.removeprefix(path)
 
 
 def difference(stored: Any, live: str) -> str:

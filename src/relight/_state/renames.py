@@ -27,12 +27,19 @@ class Renames:
 
     def __init__(self, rename: Rename) -> None:
         self._rename = rename
+        self._followed: dict[str, str] = {}
         self._prefixes: list[tuple[str, str]] = []  # Each live prefix with its stored one, the longest first.
         if isinstance(rename, Mapping):
             self._prefixes = [(live, rename[live]) for live in sorted(rename, key=len, reverse=True)]
 
+    def follow(self, path: str, stored_path: str) -> None:
+        """Adds a rule for one parameter that a module's own load hook renames, so that its optimizer state follows."""
+        self._followed[path] = stored_path
+
     def stored_path(self, path: str) -> str:
         """The path in the checkpoint, which is `path` itself if no rule applies to it."""
+        if path in self._followed:
+            return self._followed[path]
         if callable(self._rename):
             return _renamed_by_function(path, self._rename)
         for live_prefix, stored_prefix in self._prefixes:

@@ -13,8 +13,8 @@ class Restored:
         path: The checkpoint that was read, or None in a new run.
         missing: The paths in the live state that nothing filled, such as "model/head.weight".
         unexpected: The paths in the checkpoint that nothing in the live state took.
-        exact: False if something that was asked for didn't come back as it was, or if training can't go on
-            exactly as it would have without the interruption.
+        exact: True if everything that was asked for came back as it was, and no check found a reason why training
+            would go on differently. State that no component offers is beyond those checks: `relight check` finds it.
         notes: Sentences that say why the restore is not exact, and which config values and hyperparameters
             differ between the checkpoint and the live state.
 

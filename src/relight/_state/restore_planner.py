@@ -4,18 +4,21 @@ Planning changes nothing in the live state. It yields a list of reads, and thunk
 """
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from relight._base.boxes import Shape
 from relight._base.tree import PerRank, differences
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapter_interface import Adapter, AdapterTable, PlannedStateDict
 from relight._state.component_graph import ComponentGraph, Trainable
 from relight._state.findings import Findings
 from relight._state.live_classes import LiveClasses
+from relight._state.parameter_flags import ParameterFlags
 from relight._state.restore_options import Device, RestoreOptions
+from relight._state.schedules import Schedules
 from relight._state.stored_state import ABSENT, StoredState
 from relight._state.tensor_targets import TensorTargets, Tie
 from relight._state.thunks import Action, Thunk, do_nothing, given
@@ -38,7 +41,7 @@ class RestorePlan(NamedTuple):
     targets: TensorTargets  # Holds the reads.
     may_overlap: bool  # Whether targets may share memory in ways that only the values can show to be harmless.
     components: dict[str, Thunk]  # The new value of each component, in the order in which to ask for them.
-    set_gradients: Action
+    last_steps: Sequence[Action]  # What needs every component to be loaded: schedules, gradients and checks.
 
 
 class _PlannedObject(NamedTuple):
@@ -67,6 +70,9 @@ class RestorePlanner:
         self.graph = graph
         self.stored = stored
         self.findings = findings
+        self.flags = ParameterFlags(graph, options, findings)
+        self.schedules = Schedules(findings)
+        self._checks: list[Action] = []
         self._state = state
         self._planned: dict[int, _PlannedObject] = {}
         self._buckets: list[StoredBuckets] = []
@@ -93,8 +99,8 @@ class RestorePlanner:
                 self.findings.unfilled(name, "is not in this partial checkpoint")
             else:
                 self.findings.absent(name)
-        set_gradients = self._plan_gradients()
-        return RestorePlan(self._buckets, self._targets, self._values.has_loose_tensors, components, set_gradients)
+        last_steps = [self.schedules.settle, self.flags.settle_freezing, self._plan_gradients(), *self._checks]
+        return RestorePlan(self._buckets, self._targets, self._values.has_loose_tensors, components, last_steps)
 
     def plan_stateful(self, adapter: Adapter, live: Any, stored: Any, path: str) -> Thunk:
         """Plans an object through its adapter. One that is in several places of the state is loaded once."""
@@ -113,14 +119,30 @@ class RestorePlanner:
 
         return load_and_return
 
+    def afterwards(self, check: Action) -> None:
+        self._checks.append(check)
+
+    def keep_strides(self, strides: Iterable[tuple[StoredTensor, Shape]]) -> None:
+        for stored, wanted in strides:
+            self._targets.keep_strides(stored, wanted)
+
     def plan_value(
-        self, stored: Any, path: str, like: Any = None, *, in_place: bool = True, device: Device | None = None
+        self,
+        stored: Any,
+        path: str,
+        like: Any = None,
+        *,
+        in_place: bool = True,
+        device: Device | None = None,
+        owner: type | None = None,
     ) -> Thunk:
         if like is None and isinstance(stored, StoredTensor):
             # An optimizer asks this for the step counter of each of thousands of parameters, and it needs no walk.
             self.findings.fits()
             return given(self._targets.new_target(stored, device=device))
-        return self._values.plan_like(like, stored, path, Mode(is_live=False, in_place=in_place, device=device))
+        return self._values.plan_like(
+            like, stored, path, Mode(is_live=False, in_place=in_place, device=device, owner=owner)
+        )
 
     def plan_state_dict(self, stored: Any, path: str, like: Any) -> PlannedStateDict:
         claimed_before = len(self._targets.claimed_tensors)
@@ -161,16 +183,18 @@ class RestorePlanner:
         # They belong to a step in progress, so only a restore that goes on with that step wants them.
         continues_training = bool(self.graph.optimizers) or self.options.rng
         if not continues_training:
-            return do_nothing
+            return self.flags.settle_gradients
         gradients = self.stored.source.gradients(self.stored.rank)
         if gradients is None:
-            return do_nothing
+            return self.flags.settle_gradients
         if self.stored.is_per_rank(gradients):
             self.findings.per_rank("the pending gradients")
             return do_nothing
         planned: list[tuple[torch.Tensor, Thunk]] = []
-        for path, parameter in self.graph.trained().items():
+        for path, parameter in self.graph.trained(even_if_frozen=True).items():
             stored = gradients.get(self.stored.renames.stored_path(path))
+            if not parameter.requires_grad and (stored is None or not self.options.resuming):
+                continue  # A resume may be about to unfreeze it.
             restored = self.restored_form(parameter)
             if not isinstance(stored, StoredTensor):  # It is sparse, or the parameter had no gradient.
                 planned.append((parameter, self.plan_value(stored, path, device=restored.device)))

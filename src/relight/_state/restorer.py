@@ -59,6 +59,7 @@ def restore(
 
     _agree_to_go_on(findings, prepared.left_over, options.strict, meeting)
     _restore_buckets(plan, world, findings)
+    ddp.forget_wrappers()
     try:
         _sharing_corruption(meeting, lambda: _read(source, plan))
         _apply(plan, state)
@@ -157,7 +158,8 @@ def _apply(plan: RestorePlan, state: MutableMapping[str, Any]) -> None:
             value = thunk()
             if name in state and state[name] is not value:
                 state[name] = value
-        plan.set_gradients()
+        for step in plan.last_steps:
+            step()
 
 
 def _restore_generators(prepared: _Prepared, world: World) -> None:

@@ -27,14 +27,14 @@ class StoredState:
         self.rank = world.rank if has_same_ranks else None
         self.renames = Renames(rename)
 
-    def find(self, path: str) -> Any:
-        """The value at a stored path, or `ABSENT`."""
+    def find(self, path: str, as_outsider: bool = False) -> Any:
+        """The value at a stored path, or `ABSENT`. To an outsider, whatever differs between ranks is a `PerRank`."""
         # The name of a component may have slashes of its own, so the longest one that matches is meant.
         names = _starting(path, self.source.components) or _starting(path, self.source.aliases)
         if not names:
             return ABSENT
         name = max(names, key=len)
-        value = self.source.tree(name, self.rank)
+        value = self.source.tree(name, None if as_outsider else self.rank)
         rest = path[len(name) + 1 :]
         if rest:
             for part in rest.split("/"):

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relight._base.boxes import Box
+from relight._base.boxes import Box, Shape
 from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state import values
 from relight._state.findings import Findings
 from relight._state.restore_options import Device, RestoreOptions
-from relight._state.thunks import Thunk
+from relight._state.thunks import Thunk, given
 from relight._torch import devices, dtypes, tensors
 from relight._torch.sharding import Sharded, as_sharded, distribute_like, is_dtensor, local_part
 
@@ -58,6 +58,7 @@ class TensorTargets:
         self._replacements: dict[int, torch.Tensor] = {}  # What each meta or lazy tensor will become, by its `id`.
         self._cast_from: dict[int, torch.dtype] = {}  # The stored dtype of each tensor that is cast, by its `id`.
         self._new_tensors: dict[tuple[int, Device], torch.Tensor] = {}  # By the `id` of the stored one, and device.
+        self._strides: dict[int, Shape] = {}  # What some tensors had when they were saved, by the `id` of the stored.
         self._spare_bytes = _SPARE
 
     @property
@@ -108,6 +109,8 @@ class TensorTargets:
         if live is not None and not is_cast and self.try_in_place(live, stored):
             return lambda: live
         parameter = self.restored_form(parameter)
+        if self._strides and id(stored) in self._strides and not is_cast and not is_dtensor(parameter):
+            return given(self.new_target(stored, device=self._real_device(parameter)))
         if not torch.nn.parameter.is_lazy(parameter) and parameter.shape == stored.shape:
             target = self._empty_like(parameter, parameter.dtype if is_cast else stored.dtype)
             self._request(target, stored)
@@ -120,6 +123,8 @@ class TensorTargets:
     def try_in_place(self, live: Any, stored: StoredTensor) -> bool:
         """Plans to read into `live` if it suits and nothing else has claimed it. Returns whether it gets `stored`."""
         if not _can_hold(live, stored):
+            return False
+        if self._strides and not is_dtensor(live) and self._strides.get(id(stored), live.stride()) != live.stride():
             return False
         claim = self._claims.get(_identity(live))
         if claim:
@@ -144,10 +149,17 @@ class TensorTargets:
             device = stored.device if devices.is_available(stored.device) else "cpu"
         key = (id(stored), device)  # Names that shared a tensor when they were saved go on sharing it.
         if key not in self._new_tensors:
-            target = values.allocate(stored, device, self._source.path)
+            has_strides = self._strides and id(stored) in self._strides
+            target = values.allocate(
+                stored, device, self._source.path, self._strides[id(stored)] if has_strides else None
+            )
             self._new_tensors[key] = target
             self._requests.append(Request(stored, Box.whole(stored.shape), target))
         return self._new_tensors[key]
+
+    def keep_strides(self, stored: StoredTensor, strides: Shape) -> None:
+        """Says which strides `stored` is to have. Call it before planning that tensor."""
+        self._strides[id(stored)] = strides
 
     def reserve_room_for_copy(self, live: Any) -> bool:
         """Takes the room to hold a plain tensor twice out of a small budget. Returns whether there was enough."""

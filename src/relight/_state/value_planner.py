@@ -11,7 +11,7 @@ import torch
 
 from relight._base.tree import Node, Opaque, PerRank, differences, walk
 from relight._source.stored_tensors import StoredTensor
-from relight._state import composite_tensors, containers, values
+from relight._state import composite_tensors, containers, held_values, loaded_classes, read_back, tensor_dicts, values
 from relight._state.adapter_interface import Adapter, AdapterTable
 from relight._state.component_graph import ComponentGraph, address_of, contents
 from relight._state.findings import Findings, summary
@@ -33,6 +33,7 @@ class Mode(NamedTuple):
     in_place: bool = True  # Whether live tensors that fit are read into.
     prefer_copies: bool = False  # Whether tensors are read beside the live ones while there is room.
     device: Device | None = None  # Where tensors with no live counterpart go.
+    owner: type | None = None  # The class of the optimizer whose state this is, if it is one's.
 
 
 class StatefulPlanner(Protocol):
@@ -98,7 +99,7 @@ class ValuePlanner:
         parts = self.plan_like(live_parts, stored.state, path, Mode(is_live=False, in_place=is_subclass))
         cls = type(live) if is_subclass else None
         receiver = live if owner is None else owner
-        return lambda: tensors.become(receiver, self._build(stored, parts(), cls))
+        return lambda: tensors.become(receiver, self._build(stored, parts(), cls, path))
 
     def _plan(self, live: Any, stored: Any, path: str, mode: Mode) -> Thunk:
         if type(live) in _SCALARS:  # A long list of numbers never gets as far as asking the adapters.
@@ -238,14 +239,19 @@ class ValuePlanner:
 
     def _plan_node(self, live: Any, node: Node, path: str, mode: Mode) -> Thunk:
         """Plans a value that is rebuilt from its stored state, such as an array, an enum or a sparse tensor."""
+        if live is None and mode.owner and (generator := held_values.blank_generator(node)):
+            return self._plan(generator, node, path, mode)
+        if live is None and (tensor_dict := tensor_dicts.loaded_class(node)):
+            planned = self._plan(None, node.state, path, mode._replace(is_live=False))
+            return lambda: tensor_dicts.build(tensor_dict, planned())
         if node.kind in values.STATEFUL:  # No adapter matched `live`, so nothing can take this state.
             if live is None:
                 self.findings.unused(path)
             else:
                 self.findings.differs(path, node, summary(live))
             return given(live)
-        cls = self.classes.for_node(node, live)
-        if problem := _problem_with_class(node, cls):
+        cls = self.classes.for_node(node, live, mode.owner)
+        if problem := _problem_with_class(node, cls, mode.owner is not None):
             self.findings.mismatch(path, problem)
             return given(live)
         if cls is None and node.kind in values.OF_USER_CLASS:
@@ -253,6 +259,9 @@ class ValuePlanner:
             self.findings.inexact(f"{path} was a {node.name}, and comes back as plain data: {advice}")
         if cls is not None and node.kind in ("dataclass", "namedtuple"):
             return self._plan_record(live if type(live) is cls else None, cls, node, path, mode)
+        if node.kind == "instance" and type(live) is cls:
+            attributes = self._plan(vars(live), node.state, path, mode._replace(is_live=False))
+            return lambda: containers.fill_instance(live, attributes())
         template = _template_for_state(live, node, path)
         if template is None:
             self._report_components_in(live, path)
@@ -262,7 +271,7 @@ class ValuePlanner:
         def build() -> Any:
             state = planned_state()
             was_read_in_place = template is not None and state is template
-            return live if was_read_in_place else self._build(node, state, cls)
+            return live if was_read_in_place else self._build(node, state, cls, path)
 
         return build
 
@@ -292,18 +301,32 @@ class ValuePlanner:
             # An immutable one that is equal already stays, with whatever its `__post_init__` has derived.
             if live_fields and not is_mutable and not any(differences(live_fields, fields)):
                 return live
-            return self._build(node, fields, cls)
+            return self._build(node, fields, cls, path)
 
         return build
 
-    def _build(self, node: Node, state: Any, cls: type | None) -> Any:
-        return values.build(Node(node.kind, node.name, state, node.info), cls, self.stored.source.path)
+    def _build(self, node: Node, state: Any, cls: type | None, path: str) -> Any:
+        is_subclass = node.kind == "subclass" and cls is not None
+        stored = read_back.survey(state["tensors"]) if is_subclass else {}
+        value = values.build(Node(node.kind, node.name, state, node.info), cls, self.stored.source.path)
+        if is_subclass and tensors.has_inner(value):
+            lost = read_back.lost(stored, read_back.survey(tensors.take_apart(value, path).state["tensors"]))
+            if lost:
+                self.findings.inexact(f"{path}: {node.name}.__tensor_unflatten__ changed or never took {lost[0]}")
+        return value
 
 
-def _problem_with_class(node: Node, cls: type | None) -> str | None:
-    """Why a node can't be rebuilt with the class that was found for it, or None if it can."""
-    if node.kind == "registered" and cls is None:
+def _problem_with_class(node: Node, cls: type | None, needs_class: bool) -> str | None:
+    """Why a node can't be rebuilt with the class that was found for it, or None if it can.
+
+    `needs_class` says that plain data in its place would be of no use, as in an optimizer's state.
+    """
+    if cls is None and node.kind == "registered":
         return f"stored {node.name}: call relight.register({node.name}, encode=, decode=) first"
+    if cls is None and node.kind == "instance":
+        return f"stored {node.name}, which can't be rebuilt: {loaded_classes.advice(node.name, node.state is not None)}"
+    if cls is None and needs_class and node.kind in values.OF_USER_CLASS:
+        return f"stored {node.name}: call relight.register({node.name}) first"
     if node.kind == "enum" and cls and type(node.state) in _SCALARS:
         try:
             cls(node.state)

@@ -7,16 +7,16 @@ and `build` makes the value again.
 import collections
 import dataclasses
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from relight._base import registry
-from relight._base.boxes import Box
+from relight._base.boxes import Box, Shape
 from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
-from relight._base.tree import Node, Opaque, PerRank, map_tree
+from relight._base.tree import MAX_DEPTH, Node, Opaque, PerRank, children, join, map_tree
 from relight._base.tree_codec import MALFORMED, refuse
 from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
@@ -25,7 +25,9 @@ from relight._torch import devices, dtypes, tensors
 # The kinds of node that an adapter makes, and that only a live object can take back.
 STATEFUL = frozenset({"module", "optimizer", "scheduler", "object", "generator"})
 # The kinds of node that need one of the user's classes to be rebuilt.
-OF_USER_CLASS = frozenset({"dataclass", "namedtuple", "enum", "registered", "subclass"})
+OF_USER_CLASS = frozenset({"dataclass", "namedtuple", "enum", "registered", "subclass", "instance"})
+
+_SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 def is_dataclass(value: Any) -> bool:
@@ -45,6 +47,31 @@ def is_self_describing(cls: type) -> bool:
         or hasattr(cls, "_fields")
         or hasattr(cls, "__tensor_unflatten__")
     )
+
+
+def is_of_kind(cls: type, node: Node) -> bool:
+    """Whether instances of `cls` are stored as the kind of node that this is. A name may pass to another kind."""
+    if node.kind == "subclass":
+        return hasattr(cls, "__tensor_unflatten__")
+    if issubclass(cls, enum.Enum):
+        return node.kind == "enum"
+    if dataclasses.is_dataclass(cls):
+        return node.kind == "dataclass"
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return node.kind == "namedtuple"
+    return node.kind == "instance"
+
+
+def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yields the tensors in a live value or a stored tree. A tensor has the same path in both."""
+    if isinstance(value, torch.Tensor | StoredTensor):
+        yield path, value
+    elif depth < MAX_DEPTH:
+        is_record = is_dataclass(value) or is_named_tuple(value)
+        is_own_class = isinstance(value, Node | PerRank)
+        for key, child in fields_of(value).items() if is_record and not is_own_class else children(value):
+            if type(child) not in _SCALARS and child is not value:
+                yield from tensors_in(child, join(path, key), depth + 1)
 
 
 def field_names(cls: Any) -> list[str]:
@@ -129,17 +156,22 @@ def _as_tensor(array: Any) -> torch.Tensor:
 
     An array of a dtype that torch lacks becomes a tensor of its bytes.
     """
-    torch_has_dtype = array.dtype.isnative and array.dtype.name in dtypes.BY_NAME
-    if not (torch_has_dtype and array.flags.writeable and _has_strides_for_torch(array)):
+    if not _torch_can_view(array):
         array = np.require(array, requirements=["C", "W"])
-    if torch_has_dtype:
+    if _torch_has_dtype(array):
         return torch.from_numpy(array.view(array.dtype.name))
     if array.nbytes == 0:
         return torch.from_numpy(np.empty(0))
     return torch.from_numpy(np.frombuffer(array, np.uint8))
 
 
-def _has_strides_for_torch(array: Any) -> bool:
+def _torch_has_dtype(array: Any) -> bool:
+    return bool(array.dtype.isnative and array.dtype.name in dtypes.BY_NAME)
+
+
+def _torch_can_view(array: Any) -> bool:
+    if not _torch_has_dtype(array) or not array.flags.writeable:
+        return False
     return all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
 
 
@@ -148,7 +180,7 @@ def can_read_into(array: Any, node: Node) -> bool:
     has_same_dtype = np.lib.format.dtype_to_descr(array.dtype) == node.info.get("dtype")
     has_same_shape = array.shape == node.info.get("shape")
     is_plain_memory = array.flags.c_contiguous and array.flags.writeable and not array.dtype.hasobject
-    return bool(has_same_dtype and has_same_shape and is_plain_memory)
+    return bool(has_same_dtype and has_same_shape and (is_plain_memory or _torch_can_view(array)))
 
 
 def _build_array(node: Node) -> Any:
@@ -186,7 +218,7 @@ _BUILDERS: dict[str, Callable[[Node], Any]] = {
     # The rest come back as plain data.
     "namedtuple": lambda node: collections.namedtuple("Stored", node.state, rename=True)(*node.state.values()),
     "subclass": lambda node: node.state["tensors"],
-} | dict.fromkeys(STATEFUL | {"dataclass", "enum", "registered"}, lambda node: node.state)
+} | dict.fromkeys(STATEFUL | {"dataclass", "enum", "registered", "instance"}, lambda node: node.state)
 
 
 def build(node: Node, cls: Any, where: str) -> Any:
@@ -196,10 +228,13 @@ def build(node: Node, cls: Any, where: str) -> Any:
     """
     if cls is None:
         return _build_without_class(node, where)
-    if node.kind == "registered":
-        registration = registry.for_class(cls)
-        assert registration and registration.decode
+    registration = registry.for_class(cls)
+    if registration and registration.decode and node.kind in ("registered", "instance"):
         return registration.decode(node.state)
+    if node.kind == "instance":
+        instance = object.__new__(cls)
+        vars(instance).update(node.state)
+        return instance
     if node.kind == "subclass":
         return tensors.build_subclass(node, cls)
     if node.kind == "enum":
@@ -236,14 +271,22 @@ def registered_class(node: Node) -> type | None:
     registration = registry.for_node(node)
     if not registration:
         return None
-    needs_decoder = node.kind == "registered"
-    has_decoder = bool(registration.decode)
-    return registration.cls if needs_decoder == has_decoder else None
+    if node.kind == "instance":  # It was stored as its attributes, before its class was registered.
+        fits = registration.encode is vars and isinstance(node.state, dict)
+    elif registration.decode:
+        fits = node.kind == "registered"
+    else:
+        fits = is_of_kind(registration.cls, node)
+    return registration.cls if fits else None
 
 
-def allocate(stored: StoredTensor, device: torch.device | str, where: str) -> torch.Tensor:
+def allocate(
+    stored: StoredTensor, device: torch.device | str, where: str, strides: Shape | None = None
+) -> torch.Tensor:
     """An uninitialised tensor to read `stored` into. `where` names the checkpoint if the host has no room for it."""
     try:
+        if strides:
+            return torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
         return devices.untouched(torch.empty(stored.shape, dtype=stored.dtype, device=device))
     except RuntimeError as error:
         if torch.device(device).type != "cpu":

@@ -4,12 +4,14 @@ DDP regroups its gradient buckets after its first backward pass. On three or mor
 order of a sum, so a resumed run is exact only if it starts with the buckets that the saved one had.
 """
 
+import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from relight._torch import instances
 from relight._torch.sharding import family_of
 from relight._torch.wrappers import Anatomy
 
@@ -19,6 +21,10 @@ Buckets = list[list[int]]
 # This stands for the buckets of a DDP that has run, but can't yet say how it will regroup. It is stored in checkpoints.
 _UNKNOWN: Buckets = [[]]
 _CLASS = "DistributedDataParallel"
+
+# For each module that was passed without a wrapper, the DDP wrappers that were found around it. Looking takes a scan
+# of the whole heap, which a save does only once.
+_AROUND: "weakref.WeakKeyDictionary[torch.nn.Module, list[weakref.ref[Any]]]" = weakref.WeakKeyDictionary()
 
 
 def replicas(anatomy: Anatomy) -> Iterator[tuple[torch.Tensor, int]]:
@@ -34,9 +40,44 @@ def replicas(anatomy: Anatomy) -> Iterator[tuple[torch.Tensor, int]]:
             yield parameter, family
 
 
-def regrouping(anatomy: Anatomy) -> list[Any]:
-    """Returns the DDP wrappers that regroup their buckets, on enough ranks for that to change a sum."""
-    return [ddp for ddp in anatomy.wrapped_in(_CLASS) if _buckets_matter(ddp)]
+def is_wrapped(anatomy: Anatomy) -> bool:
+    """Whether the module is, or holds, a DDP wrapper."""
+    return bool(anatomy.wrapped_in(_CLASS))
+
+
+def is_used(anatomy: Anatomy) -> bool:
+    """Whether DDP trains the module, even if the user has passed only what is inside the wrapper."""
+    return is_wrapped(anatomy) or (dist.is_available() and dist.is_initialized() and bool(_around(anatomy, True)))
+
+
+def regrouping(anatomy: Anatomy, look_again: bool = False) -> list[Any]:
+    """Returns the DDP wrappers that regroup their buckets, on enough ranks for that to change a sum.
+
+    That includes a wrapper around the module, for a user who passes `model.module`.
+    """
+    wrappers = anatomy.wrapped_in(_CLASS)
+    if not wrappers and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 2:
+        wrappers = _around(anatomy, look_again)
+    return [ddp for ddp in wrappers if _buckets_matter(ddp)]
+
+
+def forget_wrappers() -> None:
+    """Makes the next save look for wrappers again. A script may wrap its model after it has resumed."""
+    _AROUND.clear()
+
+
+def _around(anatomy: Anatomy, look_again: bool) -> list[Any]:
+    root = anatomy.root
+    known = [reference() for reference in _AROUND.get(root, ())]
+    if root in _AROUND and not look_again and all(ddp is not None for ddp in known):
+        return known
+    wrappers = instances.of(torch.nn.parallel.DistributedDataParallel)
+    found = [ddp for ddp in wrappers if any(module is root for module in ddp.modules())]
+    if len(found) > 1:  # The ranks couldn't agree on an order, so only one that has been trained with counts.
+        found = [ddp for ddp in found if ddp._lazy_init_ran]
+        found = found if len(found) == 1 else []
+    _AROUND[root] = [weakref.ref(ddp) for ddp in found]
+    return found
 
 
 def settle(ddp: Any, present: Collection[int]) -> Buckets | None:

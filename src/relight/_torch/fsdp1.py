@@ -14,7 +14,7 @@ from torch import nn
 
 from relight._base.boxes import Shape, boxes_of_range
 from relight._torch.sharding import Sharded, family_of
-from relight._torch.wrappers import Anatomy
+from relight._torch.wrappers import Anatomy, belongs_to_torch, has_foreign_hooks
 
 _CLASS = "FullyShardedDataParallel"
 
@@ -104,6 +104,18 @@ def finish_loading(anatomy: Anatomy, state: dict[str, Any]) -> None:
         key = prefix + "_extra_state"
         if key in state:
             module.set_extra_state(state[key])
+
+
+def with_skipped_code(anatomy: Anatomy) -> list[str]:
+    """Returns the prefixes of the modules with hooks or overrides that `state_dict` and `finish_loading` pass over."""
+    found = []
+    for prefix, module in anatomy.modules:
+        cls = type(module)
+        has_overrides = not all(map(belongs_to_torch, (cls.state_dict, cls.load_state_dict, cls._load_from_state_dict)))
+        if has_overrides or has_foreign_hooks(module):
+            found.append(prefix)
+    is_root_hooked = any(map(has_foreign_hooks, anatomy.wrappers))
+    return ["", *found] if is_root_hooked and "" not in found else found
 
 
 def _views_by_prefix(anatomy: Anatomy) -> dict[str, dict[str, Sharded]]:

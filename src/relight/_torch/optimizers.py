@@ -12,10 +12,17 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from relight._torch.wrappers import torch_bases
+from relight._torch.wrappers import belongs_to_torch, torch_bases
 
 # The proxies that hand every call to another optimizer, with the attribute in which each keeps that one.
 _PROXIES = {"AcceleratedOptimizer": "optimizer", "LightningOptimizer": "_optimizer"}
+# What torch's base class and its schedulers keep in every optimizer.
+_MACHINERY = {"defaults", "state", "param_groups", "step", "_opt_called", "_zero_grad_profile_name"}
+
+
+def is_optimizer(value: Any) -> bool:
+    """Whether `value` is an optimizer. Some wrappers extend the class without having its groups."""
+    return isinstance(value, Optimizer) and hasattr(unwrap(value), "param_groups")
 
 
 def unwrap(optimizer: Any) -> Any:
@@ -49,6 +56,56 @@ def state_dict(optimizer: Optimizer) -> dict[str, Any]:
         if parameter in inner.state
     }
     return Optimizer.state_dict(optimizer) | {"state": own_state}
+
+
+def is_machinery(attribute: str) -> bool:
+    return attribute in _MACHINERY or attribute.startswith(("_optimizer_", "_warned_", "__"))
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Returns the attributes that a class from outside torch has given an optimizer."""
+    if type(optimizer).__module__.startswith("torch."):
+        return {}
+    if local(optimizer) is not optimizer:
+        return {}
+    return {name: value for name, value in vars(optimizer).items() if not is_machinery(name)}
+
+
+def has_torchs_step(optimizer: Optimizer) -> bool:
+    return belongs_to_torch(type(local(optimizer)).step)
+
+
+def has_foreign_loading(optimizer: Any) -> bool:
+    """Whether code that isn't torch's takes part in saving or loading the optimizer."""
+    cls = type(optimizer)
+    if not all(map(belongs_to_torch, (cls.state_dict, cls.load_state_dict, cls.__setstate__))):
+        return True
+    tables = [f"_optimizer_{name}_hooks" for name in ("state_dict_post", "load_state_dict_pre", "load_state_dict_post")]
+    return any(getattr(optimizer, table, None) for table in tables)
+
+
+def set_setting(group: dict[str, Any], name: str, value: Any) -> None:
+    """Sets a setting of a group. One that is a tensor stays the same object, as captured CUDA graphs need."""
+    if isinstance(group.get(name), torch.Tensor):
+        group[name].detach().fill_(float(value))
+    else:
+        group[name] = value
+
+
+def is_view(gradient: torch.Tensor) -> bool:
+    return gradient._base is not None
+
+
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Returns the schedulers inside a `SequentialLR` or a `ChainedScheduler`."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def refresh_last_rates(scheduler: Any) -> None:
+    """Makes `get_last_lr` give the rates that the groups have now."""
+    if hasattr(scheduler, "_last_lr"):
+        rates = [group["lr"] for group in scheduler.optimizer.param_groups]
+        scheduler._last_lr = [rate.clone() if isinstance(rate, torch.Tensor) else rate for rate in rates]
 
 
 def load_state_dict(optimizer: Optimizer, state: dict[str, Any]) -> None:
@@ -94,6 +151,7 @@ def _adopting(optimizer: Optimizer) -> Iterator[None]:
     One hook takes that state out after the user's own pre-hooks, and another puts it in before their post-hooks.
     """
     live_groups = optimizer.param_groups
+    live_state = optimizer.state
     held_state: dict[Any, Any] = {}
 
     def take_out(_: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +165,11 @@ def _adopting(optimizer: Optimizer) -> Iterator[None]:
     def put_in(_: Optimizer) -> None:
         for live_group, loaded_group in zip(live_groups, optimizer.param_groups, strict=True):
             _refill_group(live_group, loaded_group)
-        optimizer.__setstate__({"state": collections.defaultdict(dict, held_state), "param_groups": live_groups})
+        # An optimizer that this one wraps may share the state, so that too stays the same object.
+        state = live_state if type(live_state) is collections.defaultdict else collections.defaultdict(dict)
+        state.clear()
+        state.update(held_state)
+        optimizer.__setstate__({"state": state, "param_groups": live_groups})
 
     with (
         optimizer.register_load_state_dict_pre_hook(take_out),

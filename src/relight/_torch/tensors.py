@@ -13,6 +13,8 @@ from relight._base.tree import Node
 from relight._base.tree_codec import describe, refuse
 from relight._torch import dtypes
 
+Stamp = tuple[int, int, int]
+
 _ROW_MAJOR = (torch.sparse_csr, torch.sparse_bsr)
 _LAYOUTS = {
     str(layout).removeprefix("torch."): layout
@@ -46,6 +48,13 @@ def extent(tensor: torch.Tensor) -> int:
         return tensor.nbytes
     last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last_element + 1) * tensor.itemsize
+
+
+def stamp(tensor: torch.Tensor) -> Stamp:
+    """Returns what changes whenever torch sees a tensor written to, or given other memory."""
+    version = 0 if tensor.is_inference() else tensor._version
+    address = tensor.data_ptr() if is_dense(tensor) and tensor.device.type != "xla" else 0
+    return id(tensor), version, address
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -107,6 +107,24 @@ class Anatomy:
                 if parameter is not None:
                     yield prefix + name, parameter
 
+    def frozen(self) -> list[str]:
+        """Returns the names of the parameters that need no gradient. Every save asks, so this makes no calls."""
+        return [
+            prefix + name
+            for prefix, module in self.modules
+            for name in module._parameters
+            if (parameter := module._parameters[name]) is not None and not parameter.requires_grad
+        ]
+
+    def parameters_with_attributes(self) -> list[nn.Parameter]:
+        """Returns the parameters on which some library has hung attributes."""
+        return [
+            parameter
+            for _, module in self.modules
+            for name in module._parameters
+            if (parameter := module._parameters[name]) is not None and parameter.__dict__
+        ]
+
     def buffers(self, persistent: bool) -> Iterator[tuple[str, Tensor]]:
         """Yields, with their names, either the buffers that a state dict has or those that it leaves out."""
         for prefix, module in self.modules:
@@ -155,11 +173,17 @@ class Anatomy:
         """
         prefixes = []
         for prefix, module in self.modules:
-            hooks = [getattr(hook, "hook", hook) for hook in module._load_state_dict_pre_hooks.values()]
+            hooks = module._load_state_dict_pre_hooks.values()
             functions = [*hooks, type(module)._load_from_state_dict, type(module).load_state_dict]
-            if not all(_belongs_to_torch(function) for function in functions):
+            if not all(belongs_to_torch(function) for function in functions):
                 prefixes.append(prefix)
         return tuple(prefixes)
+
+    def with_foreign_code(self) -> tuple[str, ...]:
+        """Returns the prefixes of the modules in whose saving or loading code that isn't torch's takes part."""
+        return tuple(
+            prefix for prefix, module in self.modules if _has_foreign_methods(type(module)) or has_foreign_hooks(module)
+        )
 
     def versions(self, stored: Any, prefix: str, live: Any) -> Any:
         """Returns the stored versions of the submodules, as `_metadata` for the live model's `load_state_dict`.
@@ -195,7 +219,22 @@ def load_leniently(module: nn.Module, state: dict[str, Any]) -> Any:
     return module.load_state_dict(state, strict=False)
 
 
-def _belongs_to_torch(function: Any) -> bool:
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether a hook that isn't torch's runs when the module makes or loads a state dict."""
+    tables = (module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks)
+    return any(tables) and not all(belongs_to_torch(hook) for table in tables for hook in table.values())
+
+
+@_for_each_class
+def _has_foreign_methods(cls: Any) -> bool:
+    saving = (cls.state_dict, cls._save_to_state_dict, cls.get_extra_state)
+    loading = (cls.load_state_dict, cls._load_from_state_dict, cls.set_extra_state)
+    return not all(map(belongs_to_torch, saving + loading))
+
+
+def belongs_to_torch(function: Any) -> bool:
+    """Whether a function, a method or a hook is torch's own code."""
+    function = getattr(function, "hook", function)  # torch wraps the hooks that are given their module.
     function = getattr(function, "func", function)  # It may be a `functools.partial`.
     return str(getattr(function, "__module__", "")).startswith("torch.")
 

@@ -12,13 +12,15 @@ from torch import nn
 
 from relight._base.tree import Node, PerRank
 from relight._source.stored_tensors import StoredTensor
+from relight._state import read_back
 from relight._state.adapter_interface import Planner
+from relight._state.adapters import module_checks, stateful
 from relight._state.adapters.trial_load import trial_load
 from relight._state.component_graph import ComponentGraph, Trainable
 from relight._state.stored_state import ABSENT
-from relight._state.tensor_tables import Table
+from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing
-from relight._torch import ddp, fsdp1, fsdp2
+from relight._torch import ddp, engines, fsdp1, fsdp2
 from relight._torch.sharding import Sharded, is_dtensor
 from relight._torch.wrappers import Anatomy, load_leniently, unwrap
 
@@ -32,26 +34,47 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     _reshard_if_nested(anatomy, path, graph)
     state = _raw_state_dict(anatomy)
     frozen = _frozen_keys(live)
+    info = _facts(live, anatomy, state, path, graph)
+    if engines.manages(anatomy):
+        stateful.warn_of_engine(path, graph)
+        frozen |= engines.placeholders(anatomy)
     # Most state dicts can be stored as they are, which spares a save a loop over thousands of keys.
     has_only_plain_tensors = set(map(type, state.values())) == {torch.Tensor}
     if anatomy.wrappers or frozen or not has_only_plain_tensors:
         state = _clean_state_dict(state, anatomy, frozen)
-    buckets = graph.buckets.get(path, [])
-    info = {"buckets": buckets} if any(buckets) else {}
     return Node("module", type(unwrap(anatomy.root)).__qualname__, Table(state), info)
 
 
 def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     anatomy = planner.graph.anatomy(live)
+    if engines.manages(anatomy):
+        return stateful.refuse_engine(path, planner)
     _reshard_if_nested(anatomy, path, planner.graph)
     is_node = isinstance(stored, Node) and stored.kind in ("module", "object")
     entries = stored.state if is_node else stored
     if not isinstance(entries, dict):
         planner.findings.differs(path, stored, "a module")
         return do_nothing
-    if is_node:
-        _plan_buckets(anatomy, stored.info.get("buckets"), path, planner)
-    return _ModuleRestore(anatomy, _frozen_keys(live), entries, path, planner).plan()
+    info = stored.info if is_node else {}
+    _plan_buckets(anatomy, info.get("buckets"), path, planner)
+    module_checks.check_replicas(anatomy, info, path, planner)
+    return _ModuleRestore(anatomy, _frozen_keys(live), entries, path, planner).plan(info)
+
+
+def _facts(live: Any, anatomy: Anatomy, raw: dict[str, Any], path: str, graph: ComponentGraph) -> dict[str, Any]:
+    """What shapes the module's training, but is in no state dict."""
+    frozen = anatomy.frozen()
+    info: dict[str, Any] = {"frozen": Roster(frozen)}
+    buckets = graph.buckets.get(path, [])
+    if any(buckets):
+        info["buckets"] = buckets
+    if ddp.is_wrapped(anatomy):
+        info["ddp"] = True
+    if isinstance(live, Trainable) and frozen and graph.is_saving:
+        parameters = {key: parameter for key, parameter in anatomy.parameters() if not parameter.requires_grad}
+        state = {anatomy.clean(key): value for key, value in raw.items()}
+        info["base"] = live.frozen_weights.fingerprint(dict(parameters), state)
+    return info
 
 
 def _reshard_if_nested(anatomy: Anatomy, path: str, graph: ComponentGraph) -> None:
@@ -83,7 +106,7 @@ def _plan_buckets(anatomy: Anatomy, stored: Any, path: str, planner: Planner) ->
     """Plans to give each DDP wrapper its stored gradient buckets, which matter only on the same number of ranks."""
     if not isinstance(stored, list) or planner.stored.rank is None:
         return
-    wrappers = ddp.regrouping(anatomy)
+    wrappers = ddp.regrouping(anatomy, look_again=True)
     if len(stored) != len(wrappers) and planner.options.rng:
         advice = "wrap it alike before resuming, or its sums change order"
         planner.findings.inexact(f"{path} was saved inside DDP: {advice}")
@@ -122,9 +145,10 @@ class _ModuleRestore:
         self._key_prefix = planner.stored.renames.key_prefix(path)
         self._has_load_logic = anatomy.has_load_logic() and not fsdp1.is_used(anatomy)
 
-    def plan(self) -> Action:
+    def plan(self, info: dict[str, Any]) -> Action:
         findings = self._planner.findings
         match = self._match()
+        self._check_facts(info, match)
         if match.frozen_count:
             findings.note(f"{self._path}: {match.frozen_count} stored parameters are frozen here, and were left out")
         if self._has_load_logic and self._disagrees(match):
@@ -144,17 +168,45 @@ class _ModuleRestore:
                 findings.unfilled(f"{self._path}/{key}", reason)
         return lambda: self._load(planned)
 
+    def _check_facts(self, info: dict[str, Any], match: _Match) -> None:
+        path = self._path
+        planner = self._planner
+        left_out = [key for key in match.missing if key in self._frozen]
+        module_checks.check_base([self._raw[self._raw_keys[key]] for key in left_out], info, path, planner)
+        module_checks.compare_freezing(self._anatomy, self._entries, info, path, planner)
+        if fsdp1.is_used(self._anatomy):
+            module_checks.report_skipped_code(self._anatomy, path, planner)
+
     def _load(self, planned: dict[str, Thunk]) -> None:
         anatomy = self._anatomy
         state: Any = collections.OrderedDict((self._raw_keys[key], thunk()) for key, thunk in planned.items())
-        if fsdp1.is_used(anatomy):
+        is_fsdp1 = fsdp1.is_used(anatomy)
+        foreign = anatomy.with_foreign_code() if self._has_load_logic or is_fsdp1 else ()
+        given = self._survey(state, foreign)
+        is_migration = False
+        if is_fsdp1:
             fsdp1.finish_loading(anatomy, state)
         elif self._has_load_logic:
-            # The tensors are mostly in place by now, and copying one onto itself costs nothing.
             state._metadata = anatomy.versions(self._entries, self._key_prefix, self._raw)
+            is_migration = _has_older_versions(state._metadata, self._raw)
+            # The tensors are mostly in place by now, and copying one onto itself costs nothing.
             load_leniently(anatomy.root, state)
         if self._planner.replaces_tensors():
             anatomy.repad()
+        if not foreign:
+            return
+        lost = [] if is_migration else read_back.lost(given, self._survey(_raw_state_dict(anatomy), foreign))
+        if lost:
+            self._planner.findings.inexact(read_back.wording(self._path, lost))
+        tensors = dict(anatomy.buffers(persistent=True)) | dict(anatomy.parameters())
+        module_checks.report_left_on_meta(tensors, self._frozen, self._path, self._planner)
+
+    def _survey(self, state: dict[str, Any], prefixes: tuple[str, ...]) -> read_back.Survey:
+        """Surveys the entries of a raw state dict that belong to the modules with these prefixes."""
+        if not prefixes:
+            return {}
+        clean = {self._anatomy.clean(key): value for key, value in state.items()}
+        return read_back.survey({key: value for key, value in clean.items() if key.startswith(prefixes)})
 
     def _match(self) -> _Match:
         checkpoint = self._planner.stored
@@ -248,6 +300,10 @@ class _ModuleRestore:
         if has_unmatched_keys and trial.missing == match.missing and trial.unexpected == list(match.unexpected):
             return None  # The module's code converted nothing, so tensors can go straight into place.
         self._report_unmatched(match.found, trial.missing, list(dict.fromkeys(trial.unexpected)))
+        renames = self._planner.stored.renames
+        for key, source in trial.sources.items():
+            if source in match.unexpected:
+                renames.follow(f"{self._path}/{key}", f"{renames.component(self._path)}/{self._key_prefix}{source}")
         planned = self._planner.plan_value(collections.OrderedDict(stored), self._path)
 
         def load() -> None:
@@ -272,6 +328,12 @@ def _raw_state_dict(anatomy: Anatomy) -> dict[str, Any]:
 def _frozen_keys(live: nn.Module | Trainable) -> set[str]:
     """The keys that `relight.trainable` leaves out. A bare module leaves out none."""
     return live.frozen() if isinstance(live, Trainable) else set()
+
+
+def _has_older_versions(versions: Any, live: Any) -> bool:
+    """Whether a state dict is from other versions of the modules, whose code may convert its values on purpose."""
+    live_versions = getattr(live, "_metadata", {})
+    return any(entry.get("version") != live_versions[key].get("version") for key, entry in (versions or {}).items())
 
 
 def _is_lazy(value: Any) -> bool:

@@ -5,32 +5,33 @@ from typing import Any
 import torch
 
 from relight._base.boxes import Shape
-from relight._base.tree import Node, PerRank
+from relight._base.tree import Node
 from relight._source.stored_tensors import StoredTensor
+from relight._state import held_values, loaded_classes, read_back, strides
 from relight._state.adapter_interface import Planner
-from relight._state.adapters import flat_optimizer, hyperparameters, stateful
+from relight._state.adapters import added_groups, flat_optimizer, hyperparameters, optimizer_attributes, stateful
+from relight._state.adapters.optimizer_shapes import problem_with_state
 from relight._state.adapters.optimizer_slots import Key, ParameterSlot, SlotMatcher, slots_of, sole_module
 from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing, given
-from relight._torch import optimizers
+from relight._torch import engines, optimizers
 from relight._torch.fsdp1 import Segment
-
-# State that has one element for each of the parameter's, in every optimizer of torch's that uses the name.
-_ELEMENTWISE = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum", "exp_inf", "ax"}
 
 
 def matches(live: Any) -> bool:
-    return isinstance(live, torch.optim.Optimizer)
+    return optimizers.is_optimizer(live)
 
 
 def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     """Returns the optimizer's state dict with torch's parameter numbers replaced by keys that outlast a reordering."""
     optimizer = optimizers.unwrap(live)
+    if engines.is_engine(optimizer):
+        return stateful.engine_node(optimizer, path, graph)
     raw = optimizers.state_dict(optimizer)
     if not _mirrors_groups(raw, optimizer):
         return stateful.capture(live, path, graph)
-    slots = slots_of(optimizer, graph)
+    slots = slots_of(optimizer.param_groups, graph)
     owner = sole_module(slots)
     torch_ids = [torch_id for group in raw["param_groups"] for torch_id in group["params"]]
     keys_by_group: list[list[Key]] = [[] for _ in raw["param_groups"]]
@@ -51,13 +52,57 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
         state[key] = parameter_state
     # Some optimizers keep state that is no parameter's under keys of their own.
     state |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
-    groups = [group | {"params": Roster(keys)} for group, keys in zip(raw["param_groups"], keys_by_group, strict=True)]
-    info = {"module": owner, "shapes": Roster(shapes)}
+    groups = [
+        held_values.without_code(group | {"params": None}) | {"params": Roster(keys)}
+        for group, keys in zip(raw["param_groups"], keys_by_group, strict=True)
+    ]
+    parameters = [slot.parameter for slot in slots]
+    parameter_of = dict(zip(shapes, parameters, strict=False))
+    info = {
+        "module": owner,
+        "shapes": Roster(shapes),
+        "frozen": Roster([key for key in parameter_of if not parameter_of[key].requires_grad]),
+        "gradients": bool([parameter for parameter in parameters if parameter.grad is not None]),
+        "defaults": hyperparameters.storable_defaults(optimizer),
+    }
+    if not strides.are_all_row_major(state.values(), parameters):
+        _convert_unusual_state(state, parameter_of, info, type(optimizer), path, graph)
+    numbers, held = optimizer_attributes.capture(optimizer, raw)
+    if numbers:
+        info[optimizer_attributes.FACT] = numbers
+    if held:
+        raw = raw | {optimizer_attributes.KEY: held}
     return Node("optimizer", _class_name(optimizer), raw | {"state": Table(state), "param_groups": groups}, info)
+
+
+def _convert_unusual_state(
+    state: dict[Key, Any],
+    parameter_of: dict[Key, Any],
+    info: dict[str, Any],
+    cls: type,
+    path: str,
+    graph: ComponentGraph,
+) -> None:
+    """Turns the helper objects in `state` into data, and adds to `info` the strides that a restore has to be told."""
+    unrebuildable: dict[type, bool] = {}
+    unusual_strides = {}
+    for key, parameter_state in state.items():
+        if isinstance(parameter_state, dict):
+            if set(map(type, parameter_state.values())) != {torch.Tensor}:
+                state[key] = held_values.parameter_state_as_data(parameter_state, cls, unrebuildable)
+            if found := strides.unusual(state[key], parameter_of.get(key)):
+                unusual_strides[key] = found
+    if unusual_strides:
+        info[strides.FACT] = unusual_strides
+    for helper, has_attributes in unrebuildable.items():
+        advice = loaded_classes.advice(helper.__qualname__, has_attributes)
+        graph.warn(f"{path} keeps a {helper.__qualname__} in its state, which a restore can't rebuild: {advice}.")
 
 
 def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     optimizer = optimizers.unwrap(live)
+    if engines.is_engine(optimizer) or engines.steps(optimizer):
+        return stateful.refuse_engine(path, planner)
     if not _mirrors_groups(optimizers.state_dict(optimizer), optimizer):
         return stateful.plan_restore(live, stored, path, planner)
     class_name = _class_name(optimizer)
@@ -95,6 +140,9 @@ class _OptimizerRestore:
         self._stored = stored
         self._path = path
         self._planner = planner
+        self._info = info
+        self._added_groups = added_groups.find(optimizer, stored["param_groups"], info.get("module"), planner)
+        self._groups = optimizer.param_groups + self._added_groups
         self._owner: str | None = info.get("module")
         self._stored_shapes: dict[Key, Shape | None] = info.get("shapes", {})
         self._stored_group_of: dict[Key, int] = {
@@ -108,8 +156,8 @@ class _OptimizerRestore:
 
     def plan(self) -> Action:
         planner = self._planner
-        live_groups = self._optimizer.param_groups
-        slots = slots_of(self._optimizer, planner.graph)
+        live_groups = self._groups
+        slots = slots_of(live_groups, planner.graph)
         matcher = SlotMatcher(slots, len(live_groups), planner.graph, planner.stored.renames)
         keys = matcher.match(self._stored["param_groups"], self._owner)
         if keys is None:
@@ -122,7 +170,32 @@ class _OptimizerRestore:
             planner.findings.unused(f"{self._path}/state/{key}")
         settings = [self._plan_group(number, sorted(stored_groups)) for number, stored_groups in enumerate(origins)]
         extras = self._plan_extras()
-        return lambda: self._load(settings, extras)
+        self._compare_flags(slots, keys)
+        numbers = self._info.get(optimizer_attributes.FACT)
+        held = self._stored.get(optimizer_attributes.KEY)
+        set_attributes = optimizer_attributes.plan(self._optimizer, numbers, held, self._path, planner)
+        if self._added_groups:
+            planner.findings.note(f"{self._path} was given {len(self._added_groups)} more parameter groups, as stored")
+
+        def load() -> None:
+            # An optimizer that wraps this one may share its list of groups, and have added them already.
+            for group in self._groups[len(self._optimizer.param_groups) :]:
+                self._optimizer.add_param_group(group)
+            self._load(settings, extras)
+            set_attributes()
+
+        return load
+
+    def _compare_flags(self, slots: list[ParameterSlot], keys: list[Key | None]) -> None:
+        flags = self._planner.flags
+        if isinstance(self._info.get("gradients"), bool):
+            flags.had_gradients(self._path, self._optimizer, self._info["gradients"])
+        if isinstance(self._info.get("frozen"), list):
+            frozen = {key for key in self._info["frozen"] if isinstance(key, str | int)}
+            for slot, key in zip(slots, keys, strict=True):
+                if key is not None and slot.parameter.requires_grad == (key in frozen):
+                    path = "/".join(slot.names[0]).rstrip("/") if slot.names else f"{self._path}/state/{key}"
+                    flags.was_otherwise_frozen(path, slot.parameter)
 
     def _load(self, settings: list[Thunk], extras: Thunk) -> None:
         state_dict = extras()
@@ -134,7 +207,16 @@ class _OptimizerRestore:
             stop = start + len(group["params"])
             state_dict["param_groups"].append(group_settings() | {"params": list(range(start, stop))})
             start = stop
+        has_foreign_loading = optimizers.has_foreign_loading(self._optimizer)
+        stored = read_back.survey(state_dict) if has_foreign_loading else {}
         optimizers.load_state_dict(self._optimizer, state_dict)
+        if has_foreign_loading:
+            held = read_back.survey(optimizers.state_dict(self._optimizer))
+            # An entry that is gone has been converted from an older layout, unless nothing has taken its place.
+            is_migration = bool(held.keys() - stored.keys())
+            lost = [path for path in read_back.lost(stored, held) if path in held or not is_migration]
+            if lost:
+                self._planner.findings.inexact(read_back.wording(self._path, lost))
 
     def _plan_slots(self, slots: list[ParameterSlot], keys: list[Key | None]) -> list[set[int]]:
         """Plans each parameter's state. Returns, for each live group, the stored groups that its parameters were in."""
@@ -142,14 +224,17 @@ class _OptimizerRestore:
         checkpoint = self._planner.stored
         # ZeRO keeps state only for this rank's share of the parameters.
         local_ids = set(map(id, optimizers.parameters(optimizers.local(self._optimizer))))
-        origins: list[set[int]] = [set() for _ in self._optimizer.param_groups]
+        local_ids.update(id(parameter) for group in self._added_groups for parameter in group["params"])
+        origins: list[set[int]] = [set() for _ in self._groups]
+        is_torchs = optimizers.has_torchs_step(self._optimizer)
+        recorded_strides = self._info.get(strides.FACT)
         for number, (slot, key) in enumerate(zip(slots, keys, strict=True)):
             path = f"{self._path}/state/{slot.key(number, self._owner)}"
             if key is None:
                 findings.absent(path)
                 continue
             stored = self._stored["state"].get(key)
-            problem = _problem_with_state(stored, self._stored_shapes.get(key), slot.shape)
+            problem = problem_with_state(stored, self._stored_shapes.get(key), slot.shape, is_torchs)
             if problem:
                 findings.mismatch(path, problem)
                 continue
@@ -159,6 +244,10 @@ class _OptimizerRestore:
             origins[slot.group].add(self._stored_group_of[key])
             is_empty_fsdp1_slice = slot.segment is not None and slot.parameter.numel() == 0
             if stored is not None and id(slot.parameter) in local_ids and not is_empty_fsdp1_slice:
+                if recorded_strides and isinstance(recorded_strides, dict):
+                    self._planner.keep_strides(strides.recorded(stored, recorded_strides.get(key)))
+                elif not self._info and not is_torchs:
+                    self._planner.keep_strides(strides.in_file(stored, slot.shape))
                 self._plan_parameter(slot, stored, path)
         return origins
 
@@ -168,12 +257,16 @@ class _OptimizerRestore:
         parameter = planner.restored_form(slot.parameter)
         live_state = self._live_state.get(slot.parameter, {})
         planned = self._states.setdefault(slot.position, {})
+        is_whole = True
         for name, stored in stored_state.items():
             live = live_state.get(name)
             if not isinstance(stored, StoredTensor):
-                planned[name] = planner.plan_value(stored, f"{path}/{name}", like=live, device=parameter.device)
+                problem_count = len(planner.findings.missing)
+                cls = type(self._optimizer)
+                planned[name] = planner.plan_value(stored, f"{path}/{name}", live, device=parameter.device, owner=cls)
+                is_whole &= len(planner.findings.missing) == problem_count
             elif name == "step" and not stored.shape:
-                group = self._optimizer.param_groups[slot.group]
+                group = self._groups[slot.group]
                 counts_on_device = group.get("capturable") or group.get("fused")
                 device = parameter.device if counts_on_device else "cpu"
                 planned[name] = planner.plan_value(stored, f"{path}/{name}", device=device)
@@ -185,10 +278,12 @@ class _OptimizerRestore:
                 planned[name] = given(flat)
             else:
                 planned[name] = planner.plan_parameter_state(slot.parameter, live, stored)
+        if not is_whole:  # With a part of its state the next step would fail. With none, the optimizer starts it anew.
+            del self._states[slot.position]
 
     def _plan_group(self, number: int, origins: list[int]) -> Thunk:
         """Plans the settings of a live group, given the stored groups that its parameters were in."""
-        live = self._optimizer.param_groups[number]
+        live = self._groups[number]
         stored_groups = self._stored["param_groups"]
         path = f"{self._path}/param_groups/{number}"
         was_empty = number < len(stored_groups) and not stored_groups[number]["params"]
@@ -199,49 +294,21 @@ class _OptimizerRestore:
         if has_moved and has_scheduler:
             note = f"{path} was group {origins[0]}, and a scheduler's stored rates go by position"
             self._planner.findings.inexact(note)
-        return hyperparameters.plan_settings(live, [stored_groups[origin] for origin in origins], path, self._planner)
+        defaults = self._info.get("defaults")
+        is_new = number >= len(self._optimizer.param_groups)
+        group = hyperparameters.LiveGroup(
+            self._optimizer, number, live, defaults if isinstance(defaults, dict) else {}, is_new
+        )
+        return hyperparameters.plan_settings(group, [stored_groups[origin] for origin in origins], path, self._planner)
 
     def _plan_extras(self) -> Thunk:
         """Plans a state dict of whatever the optimizer stored besides its groups and its parameters' state."""
         extra_state = {key: value for key, value in self._stored["state"].items() if key not in self._stored_group_of}
-        extra_entries = {key: value for key, value in self._stored.items() if key not in ("state", "param_groups")}
+        known = ("state", "param_groups", optimizer_attributes.KEY)
+        extra_entries = {key: value for key, value in self._stored.items() if key not in known}
         if not extra_state and not extra_entries:  # Planning an empty dict would count as something that fits.
             return lambda: {"state": {}}
-        return self._planner.plan_value(extra_entries | {"state": extra_state}, self._path)
-
-
-def _problem_with_state(stored: Any, stored_shape: Shape | None, live_shape: Shape | None) -> str | None:
-    """Why a parameter can't take the stored state, or None if it can. A shape is None where it is unknown."""
-    if stored is not None and not isinstance(stored, dict | PerRank):
-        return "stored as something other than a dict"
-    if live_shape is None:
-        return None
-    if stored_shape is None and isinstance(stored, dict):
-        stored_shape = _sign_of_other_shape(stored, live_shape)
-    if stored_shape is None or stored_shape == live_shape:
-        return None
-    return f"stored for a parameter of shape {list(stored_shape)}, live {list(live_shape)}"
-
-
-def _sign_of_other_shape(state: dict[Any, Any], shape: Shape) -> Shape | None:
-    """The shape of a state tensor that can't belong to a parameter of `shape`, if there is one.
-
-    Other tools don't record the shape of a parameter, so its state has to tell.
-    """
-    shapes = {name: value.shape for name, value in state.items() if isinstance(value, StoredTensor)}
-    any_has_shape = shape in shapes.values()
-    for name, other in shapes.items():
-        is_one_number = any_has_shape and other == ()  # As NovoGrad's second moment is.
-        if name in _ELEMENTWISE and other != shape and not is_one_number:
-            return other
-    is_lbfgs = "n_iter" in state  # It flattens all parameters into one.
-    if any_has_shape or is_lbfgs:
-        return None
-    # Factored state, such as Adafactor's, is still made of the parameter's sizes.
-    for other in shapes.values():
-        if not set(other) <= {1, *shape}:
-            return other
-    return None
+        return self._planner.plan_value(extra_entries | {"state": extra_state}, self._path, owner=type(self._optimizer))
 
 
 def _flat_target(live: Any, flat_parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

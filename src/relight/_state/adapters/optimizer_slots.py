@@ -47,12 +47,12 @@ class ParameterSlot(NamedTuple):
         return key if path == owner else f"{path}/{key}"
 
 
-def slots_of(optimizer: torch.optim.Optimizer, graph: ComponentGraph) -> list[ParameterSlot]:
+def slots_of(groups: list[dict[str, Any]], graph: ComponentGraph) -> list[ParameterSlot]:
     slots: list[ParameterSlot] = []
     names = graph.names
     segments = graph.segments
     position = 0
-    for group, settings in enumerate(optimizer.param_groups):
+    for group, settings in enumerate(groups):
         for parameter in settings["params"]:
             if id(parameter) in segments:
                 path, originals = segments[id(parameter)]

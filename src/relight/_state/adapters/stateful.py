@@ -1,25 +1,25 @@
-"""The adapter for any other object with `state_dict` and `load_state_dict`: schedulers, scalers, loaders and so on.
+"""The adapter for any other object with `state_dict` and `load_state_dict`: scalers, loaders and so on.
 
 One of relight's own objects may also have a method `_relight_check(state)`, which is called while the restore is
 being planned. It raises `StateMismatchError` if the object can't take that state, and otherwise returns a list of
 the reasons why the resume will be inexact.
 """
 
-import functools
-import inspect
 from typing import Any, NamedTuple
 
 import torch
 
 from relight._base.errors import StateMismatchError
-from relight._base.tree import Node, Opaque
+from relight._base.tree import Node, map_tree
 from relight._base.tree_codec import MALFORMED, refuse
-from relight._source.byte_ranges import content_digests
-from relight._state import values
-from relight._state.adapter_interface import Planner
-from relight._state.component_graph import ComponentGraph, address_of
+from relight._state import read_back, strides, values
+from relight._state.adapter_interface import PlannedStateDict, Planner
+from relight._state.component_graph import ComponentGraph
+from relight._state.read_back import Survey
 from relight._state.thunks import Action, do_nothing
-from relight._torch.wrappers import torch_bases
+from relight._torch import engines, tensors
+
+_ROOM_FOR_PARAMETERS = 64 << 20  # The bytes of an object's parameters that are copied before it loads, to be safe.
 
 
 class _Verdict(NamedTuple):
@@ -39,77 +39,128 @@ def matches(live: Any) -> bool:
 def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     if not _is_stateful(live):
         refuse(path, "a plain torch DataLoader", "Wrap it in relight.resumable(loader), or use relight.DataLoader.")
+    if engines.is_held_by(live):
+        return engine_node(live, path, graph)
     state = live.state_dict()
-    scheduler = _scheduler_in(live)
-    if not scheduler:
-        return Node("object", type(live).__qualname__, state)
-    if isinstance(state, dict):
-        # A scheduler's state is its attributes, functions included. The script builds it with those again.
-        state = {key: value for key, value in state.items() if not _is_code(value)}
-    return Node("scheduler", type(scheduler).__qualname__, state)
+    unusual_strides = strides.unusual(state) if graph.is_saving else None
+    return Node("object", type(live).__qualname__, state, {strides.FACT: unusual_strides} if unusual_strides else {})
 
 
 def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     findings = planner.findings
-    records_classes = planner.stored.source.records_classes
+    if engines.is_held_by(live):
+        return refuse_engine(path, planner)
     current = capture(live, path, planner.graph)
-    scheduler = _scheduler_in(live)
-    if scheduler and not records_classes:
-        stored = _without_pickled_code(stored, scheduler)
-    if _is_other_kind(stored, current):
+    if _is_stateful_node(stored):
+        planner.keep_strides(strides.recorded(stored.state, stored.info.get(strides.FACT)))
+        stored = stored.state
+    elif isinstance(current.state, dict) and not isinstance(stored, dict):
         findings.differs(path, stored, current.name)
         return do_nothing
-    if _is_stateful_node(stored):
-        stored = stored.state
     if planner.stored.is_per_rank(stored):
         findings.per_rank(path)
         return do_nothing
-    verdict = _examine(live, current.state, stored, records_classes)
+    verdict = _examine(live, current.state, stored)
     if verdict.problem:
         findings.mismatch(path, verdict.problem)
         return do_nothing
     for note in verdict.notes:
         findings.inexact(f"{path}: {note}")
-    return _plan_load(live, current.state, stored, path, planner)
+    return plan_load(live, current.state, stored, path, planner)
 
 
-def _plan_load(live: Any, current: Any, stored: Any, path: str, planner: Planner) -> Action:
-    """Plans the call of `load_state_dict`, and watches whether it spoils the tensors that were read in place."""
+def engine_node(live: Any, path: str, graph: ComponentGraph) -> Node:
+    """Stands for an engine's optimizer, or an object around an engine, whose state dict would be of no use."""
+    warn_of_engine(path, graph)
+    return Node("object", type(live).__qualname__, None)
+
+
+def warn_of_engine(path: str, graph: ComponentGraph) -> None:
+    graph.warn(
+        f"{path} belongs to a DeepSpeed engine, which keeps the real weights and optimizer state elsewhere. They are "
+        f"not saved, and this checkpoint can't resume the run. {engines.ADVICE}."
+    )
+
+
+def refuse_engine(path: str, planner: Planner) -> Action:
+    planner.findings.refuse(path, "belongs to a live DeepSpeed engine, which would overwrite whatever is restored")
+    planner.findings.advise(f"{engines.ADVICE}.")
+    return do_nothing
+
+
+def plan_load(live: Any, current: Any, stored: Any, path: str, planner: Planner) -> Action:
+    """Plans the call of `load_state_dict`. Unless that is torch's or ours, the object is then asked what it holds."""
     planned = planner.plan_state_dict(stored, path, like=current)
-    watched = [tensor for tensor in planned.filled_in_place if type(tensor) is torch.Tensor and address_of(tensor)]
+    package = type(live).__module__.partition(".")[0]
+    if package in ("torch", "relight") or hasattr(live, "_relight_check"):
+        return lambda: live.load_state_dict(planned.build())
 
     def load() -> None:
-        state = planned.build()
-        digests = content_digests(watched) if watched else []
-        live.load_state_dict(state)
-        if watched and content_digests(watched) != digests:
-            planner.findings.inexact(
-                f"{path}: its load_state_dict changed large tensors that had been read straight into the object's "
-                "own. If it clears those before it copies, their values are lost: make it only copy"
-            )
+        given = _load_and_mend(live, planned)
+        lost = _not_held(live, given, _has_other_keys(stored, current))
+        if lost:
+            planner.findings.inexact(read_back.wording(path, lost))
 
     return load
 
 
-def _is_other_kind(stored: Any, current: Node) -> bool:
-    """Whether `stored` is plainly not the state of an object like the one that `current` was captured from."""
-    if _is_stateful_node(stored):
-        # A scheduler takes any dict into its own attributes, and would carry on with a mixture of two classes.
-        are_schedulers = stored.kind == "scheduler" and current.kind == "scheduler"
-        return bool(are_schedulers and stored.name != current.name)
-    return isinstance(current.state, dict) and not isinstance(stored, dict)
+def _load_and_mend(live: Any, planned: PlannedStateDict) -> Survey:
+    """Loads the planned state, and returns a survey of it.
+
+    An object is given its own parameters, already filled, so that they keep their identity even if it assigns them.
+    If it turns out to clear them before it copies, it is loaded again from copies.
+    """
+    state = planned.build()
+    given = read_back.survey(state)
+    own = [tensor for tensor in planned.filled_in_place if tensors.is_dense(tensor) and _is_parameter(tensor)]
+    if sum(tensor.nbytes for tensor in own) > _ROOM_FOR_PARAMETERS:
+        own = []
+    copies = {id(tensor): tensor.detach().clone() for tensor in own}
+    live.load_state_dict(state)
+    spoiled = {id(tensor) for tensor in own if read_back.survey(tensor) != read_back.survey(copies[id(tensor)])}
+    if spoiled:
+        live.load_state_dict(
+            map_tree(lambda value: copies[id(value)] if id(value) in spoiled else value, planned.build())
+        )
+    return given
 
 
-def _examine(live: Any, current: Any, stored: Any, records_classes: bool) -> _Verdict:
+def _not_held(live: Any, given: Survey, is_migration: bool) -> list[str]:
+    """The paths of the given values that the object evidently doesn't hold now."""
+    held = read_back.survey(live.state_dict())
+    lost = [path for path in read_back.lost(given, held) if not path.endswith("version")]
+    # An object that converts an older layout changes its entries on purpose, and one that iterates may put off loading
+    # until it next does. Neither has a reason to change a tensor that it keeps.
+    if is_migration or hasattr(live, "__iter__"):
+        lost = [path for path in lost if path in held and isinstance(given[path], bytes) and _holds_data(live)]
+    if not lost:
+        return []
+    # What differs each time that it is asked for, such as a clock, says nothing.
+    again = read_back.survey(live.state_dict())
+    return [path for path in lost if again.get(path) == held.get(path)]
+
+
+def _holds_data(live: Any) -> bool:
+    """False for the parts of a data pipeline, whose tensors are the states of generators that they set later."""
+    data = torch.utils.data
+    return not isinstance(live, data.DataLoader | data.Sampler | data.IterableDataset) and not hasattr(live, "__next__")
+
+
+def _has_other_keys(stored: Any, current: Any) -> bool:
+    if not isinstance(stored, dict) or not isinstance(current, dict):
+        return False
+    return bool(stored.keys() - current.keys() and current.keys() - stored.keys())
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+
+
+def _examine(live: Any, current: Any, stored: Any) -> _Verdict:
     """Compares a stored state dict with the current one, for the kinds of object that relight knows."""
     if isinstance(live, torch.amp.GradScaler) and bool(current) != bool(stored):
         # The state dict of a disabled scaler is empty.
         return _Verdict("stored enabled, live disabled" if stored else "stored disabled, live enabled")
-    scheduler = _scheduler_in(live)
-    if scheduler and isinstance(stored, dict) and not records_classes:
-        problem = _sign_of_other_scheduler(scheduler, current, stored)
-        if problem:
-            return _Verdict(problem)
     check = getattr(live, "_relight_check", None)
     if not check:
         return _Verdict()
@@ -121,40 +172,9 @@ def _examine(live: Any, current: Any, stored: Any, records_classes: bool) -> _Ve
         return _Verdict(f"stored in a form that a {type(live).__name__} doesn't take ({error!r})")
 
 
-def _sign_of_other_scheduler(scheduler: Any, current: dict[str, Any], stored: dict[Any, Any]) -> str | None:
-    """Other tools don't record a scheduler's class, so its attributes have to tell."""
-    # Private attributes, and `verbose`, come and go with versions of torch.
-    absent = [key for key in current if key not in stored and not key.startswith("_")]
-    unknown = [key for key in stored if key not in current and not str(key).startswith("_") and key != "verbose"]
-    if (absent and unknown) or set(current).isdisjoint(stored):
-        return f"stored by another class than {type(scheduler).__name__}: it lacks {', '.join(absent)}"
-    return None
-
-
-def _without_pickled_code(stored: Any, scheduler: Any) -> Any:
-    """A scheduler's state from another tool, which may have pickled its functions, or the scheduler as a whole."""
-    if isinstance(stored, Opaque) and stored.name.endswith(f".{type(scheduler).__name__}"):
-        stored = stored.state
-    if not isinstance(stored, dict):
-        return stored
-    attributes = vars(scheduler)
-    return {key: value for key, value in stored.items() if key != "optimizer" and not _is_code(attributes.get(key))}
-
-
-def _scheduler_in(live: Any) -> Any:
-    """The learning-rate scheduler that `live` is, or that Accelerate has wrapped in it. Otherwise None."""
-    if type(live).__name__ == "AcceleratedScheduler":
-        live = live.scheduler
-    return live if "LRScheduler" in torch_bases(type(live)) else None
-
-
 def _is_stateful(live: Any) -> bool:
     return callable(getattr(live, "state_dict", None)) and callable(getattr(live, "load_state_dict", None))
 
 
 def _is_stateful_node(stored: Any) -> bool:
     return isinstance(stored, Node) and stored.kind in values.STATEFUL
-
-
-def _is_code(value: Any) -> bool:
-    return inspect.isroutine(value) or isinstance(value, functools.partial)

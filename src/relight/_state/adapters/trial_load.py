@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from relight._base.tree import PerRank, map_tree
 from relight._source.stored_tensors import StoredTensor
@@ -18,6 +19,20 @@ class Trial(NamedTuple):
 
     missing: list[str]
     unexpected: list[str]
+    sources: dict[str, str]  # For each parameter into which a stored tensor is copied as it is, that tensor's key.
+
+
+class _CopyWatcher(TorchFunctionMode):
+    """Records which tensor is copied into which, by their `id`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.source_of: dict[int, int] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_:
+            self.source_of[id(args[0])] = id(args[1])
+        return func(*args, **(kwargs or {}))
 
 
 def trial_load(module: nn.Module, stored: dict[str, Any], versions: Any) -> Trial | None:
@@ -31,14 +46,18 @@ def trial_load(module: nn.Module, stored: dict[str, Any], versions: Any) -> Tria
         return None
     state = map_tree(_hollow_value, collections.OrderedDict(stored))
     state._metadata = copy.deepcopy(versions)
+    given = dict(state)  # Holding the tensors keeps their `id` from being used again.
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _CopyWatcher() as watcher:
             warnings.simplefilter("ignore")
             result = load_leniently(hollow_module, state)
-        return Trial(list(result.missing_keys), list(result.unexpected_keys))
+        key_of = {id(value): key for key, value in given.items()}
+        copied = {key: watcher.source_of.get(id(parameter), 0) for key, parameter in hollow_module.named_parameters()}
+        sources = {key: key_of[source] for key, source in copied.items() if source in key_of}
+        return Trial(list(result.missing_keys), list(result.unexpected_keys), sources)
     except Exception as error:
         if "meta tensor" in str(error):  # A hook that needs real values can only be tried on them, so it is trusted.
-            return Trial([], [])
+            return Trial([], [], {})
         return None
 
 
