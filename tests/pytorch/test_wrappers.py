@@ -134,3 +134,14 @@ def test_sharded_average_and_adapter_come_back_on_one_process(ranks, tmp_path):
     expected, stored = ranks.run(3, job)[0], relight.load(tmp_path)
     assert_equal(stored["more"][0], expected)
     assert_equal(stored["adapter"], {key: value for key, value in expected.items() if "blocks.a" not in key})
+
+
+def test_a_load_hook_that_fsdp1_skips_is_reported(ranks, tmp_path):
+    def job():
+        relight.save({"model": fsdp1(Net())}, tmp_path)
+        net = Net()
+        net.register_load_state_dict_post_hook(lambda module, keys: None)
+        restored = relight.restore({"model": fsdp1(net)}, tmp_path)
+        assert not restored.exact and "under FSDP1" in restored.notes[0]
+
+    ranks.run(2, job)

@@ -99,6 +99,13 @@ def test_helper_objects_and_strides_come_back(move):
     assert now["transposed"].stride() == was["transposed"].stride() == (1, 6)
 
 
+def test_an_optimizers_own_tensors_are_not_taken_over_for_other_parameters(move):
+    stored, live = build(optimizer=odd.Counting), build(optimizer=odd.Counting, event="add a group")
+    train(stored, range(2))
+    assert any("optimizer/average stays" in note for note in move(stored, live, strict=False).notes)
+    assert live["optimizer"].average == 0
+
+
 class Closing:
     def __init__(self, size):
         self.size = size

@@ -33,6 +33,8 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
         return stateful.capture(live, path, graph)
     slots = slots_of(optimizer.param_groups, graph)
     owner = sole_module(slots)
+    if owner is None and graph.is_saving and engines.steps(optimizer):  # An engine's master copies have no names.
+        stateful.warn_of_engine(path, graph)
     torch_ids = [torch_id for group in raw["param_groups"] for torch_id in group["params"]]
     keys_by_group: list[list[Key]] = [[] for _ in raw["param_groups"]]
     unclaimed = dict(raw["state"])
@@ -165,7 +167,9 @@ class _OptimizerRestore:
             sizes = f"in groups of {stored_sizes} parameters; the live groups have {_group_sizes(live_groups)}"
             planner.findings.mismatch(self._path, f"stored by position, {sizes}")
             return do_nothing
+        missing_before = len(planner.findings.missing)
         origins = self._plan_slots(slots, keys)
+        has_same_parameters = keys == list(self._stored_group_of) and len(planner.findings.missing) == missing_before
         for key in self._stored_group_of.keys() - set(keys):
             planner.findings.unused(f"{self._path}/state/{key}")
         settings = [self._plan_group(number, sorted(stored_groups)) for number, stored_groups in enumerate(origins)]
@@ -173,6 +177,8 @@ class _OptimizerRestore:
         self._compare_flags(slots, keys)
         numbers = self._info.get(optimizer_attributes.FACT)
         held = self._stored.get(optimizer_attributes.KEY)
+        if not has_same_parameters:
+            held = optimizer_attributes.without_tensors(held, self._path, planner)
         set_attributes = optimizer_attributes.plan(self._optimizer, numbers, held, self._path, planner)
         if self._added_groups:
             planner.findings.note(f"{self._path} was given {len(self._added_groups)} more parameter groups, as stored")

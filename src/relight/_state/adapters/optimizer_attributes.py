@@ -70,6 +70,17 @@ def plan(optimizer: torch.optim.Optimizer, numbers: Any, held: Any, path: str, p
     return load
 
 
+def without_tensors(held: Any, path: str, planner: Planner) -> dict[str, Any]:
+    """Leaves out the tensors of an optimizer whose parameters have changed. They may go by the parameters' order."""
+    kept = {}
+    for name, value in held.items() if isinstance(held, dict) else ():
+        if getattr(value, "kind", None) in values.STATEFUL:
+            kept[name] = value
+        else:
+            planner.findings.inexact(f"{path}/{name} stays as it is, since the optimizer has other parameters now")
+    return kept
+
+
 def _report_unstored_inner(optimizer: torch.optim.Optimizer, path: str, planner: Planner) -> None:
     """Reports a wrapped optimizer that is left with moments of its own, for which the checkpoint has nothing."""
 
@@ -84,10 +95,12 @@ def _report_unstored_inner(optimizer: torch.optim.Optimizer, path: str, planner:
 
 
 def _may_be_set(optimizer: torch.optim.Optimizer, name: Any) -> bool:
-    """A checkpoint may fill an attribute with data, but never replace a method or a part of torch's machinery."""
+    """A checkpoint may fill an attribute with data, but never replace an object, a method or torch's machinery."""
     if not isinstance(name, str) or optimizers.is_machinery(name):
         return False
-    return not callable(vars(optimizer).get(name)) and not callable(getattr(type(optimizer), name, None))
+    live = vars(optimizer).get(name)
+    holds_data = type(live) in (*_NUMBERS, *_SEQUENCES, dict, torch.Tensor, *held_values.GENERATORS)
+    return holds_data and not callable(getattr(type(optimizer), name, None))
 
 
 def _is_covered(inner: torch.optim.Optimizer, outer: torch.optim.Optimizer, taken: set[int]) -> bool:
