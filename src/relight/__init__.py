@@ -22,8 +22,10 @@ from relight._base.errors import (
 )
 
 if TYPE_CHECKING:
+    from relight._api.average import average
     from relight._api.checkpoint import Checkpoint, list_checkpoints, open
     from relight._api.convert import Converted, convert
+    from relight._api.follow import follow
     from relight._api.registration import register, trainable
     from relight._api.restore import load, restore
     from relight._api.save import save
@@ -38,14 +40,16 @@ __all__ = [
     "Best", "Checkpoint", "CheckpointError", "CheckpointNotFoundError", "CheckpointWarning", "Checkpointer",
     "Converted", "CorruptCheckpointError", "DataLoader", "Every", "Last", "Opaque", "Preempted", "RankError",
     "Restored", "RunConflictError", "StateMismatchError", "StorageError", "UnsupportedFormatError",
-    "UnsupportedValueError", "__version__", "convert", "list_checkpoints", "load", "open", "register", "restore",
-    "resumable", "save", "trainable",
+    "UnsupportedValueError", "__version__", "average", "convert", "follow", "list_checkpoints", "load", "open",
+    "register", "restore", "resumable", "save", "trainable",
 ]  # fmt: skip
 
 # The module that each name is loaded from.
 _HOMES = {
+    "_api.average": ("average",),
     "_api.checkpoint": ("Checkpoint", "list_checkpoints", "open"),
     "_api.convert": ("Converted", "convert"),
+    "_api.follow": ("follow",),
     "_api.registration": ("register", "trainable"),
     "_api.restore": ("load", "restore"),
     "_api.save": ("save",),

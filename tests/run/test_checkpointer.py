@@ -88,6 +88,7 @@ def due(directory, every, calls):
     [
         (None, range(5), []),
         (2, [0, 0, 1, 1, 2, 2, 3, 4, 4], [2, 4]),
+        *((every, range(1, 3001), [1000, 2000, 3000]) for every in ("1000", " 1,000 Steps", "1e3", 1e3, "1k", "1_000")),
         (10, range(0, 35, 4), [12, 20, 32]),
         (lambda step: step in (1, 3), [1, 1, 2, 3], [1, 3]),
         ([4, lambda step: step == 1, "1 h"], range(6), [1, 4]),
@@ -97,7 +98,9 @@ def test_maybe_save_saves_when_due(tmp_path, every, calls, expected):
     assert due(tmp_path, every, calls) == expected == steps(tmp_path)
 
 
-@pytest.mark.parametrize("every", ["10min", "10 Minutes", " 600s", "9m 60s", datetime.timedelta(minutes=10)])
+@pytest.mark.parametrize(
+    "every", ["10min", "10 Minutes", " 600s", "9m 60s", "00:10:00", "0-0:10:00", datetime.timedelta(minutes=10)]
+)
 def test_a_duration_counts_from_the_last_save(tmp_path, monkeypatch, every):
     def calls():
         for step in range(1, 8):
@@ -111,7 +114,7 @@ def test_a_duration_counts_from_the_last_save(tmp_path, monkeypatch, every):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"every": every} for every in (0, -1, 1.5, True, "10", "soon", "1,5 h", "0s", [None])),
+        *({"every": every} for every in (0, -1, 1.5, True, "1.5", "1:30", "soon", "1,5 h", "0s", [None])),
         *({"keep": keep} for keep in (0, "3", [], True, Last)),
         {"config": 3},
         {"timeout": 0},

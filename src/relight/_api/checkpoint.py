@@ -1,14 +1,21 @@
 """Finds the checkpoint that a path means. For our own format, nothing here imports torch."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from relight._base.errors import CheckpointNotFoundError, CheckpointWarning, CorruptCheckpointError
+from relight._base.errors import (
+    CheckpointNotFoundError,
+    CheckpointWarning,
+    CorruptCheckpointError,
+    UnsupportedFormatError,
+)
 from relight._base.text import shorten
 from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
+from relight._native.holds import Hold
 from relight._source.metadata import GENERATORS, GRADIENTS
 from relight._storage import Folder, Location, locate
 
@@ -63,6 +70,26 @@ class Checkpoint:
         if component not in self.components and component not in self._source.aliases:
             raise ValueError(f"{self.path} has no component {component!r}; it has {', '.join(self.components)}")
         return materialize(self._source, self._source.tree(component))
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Adds `metrics` to the checkpoint. Any process may, also while the run is being written.
+
+        They are names and numbers, as for `relight.save`, and the run's `Best` and `best` go by them. It raises
+        `CheckpointNotFoundError` if the checkpoint has been pruned or replaced.
+        """
+        from relight._api.labels import metrics_of
+
+        commit = self._found
+        if not isinstance(commit, Commit):
+            raise UnsupportedFormatError(f"{self.path} is a {self.format} checkpoint, which has no place for metrics.")
+        stored = commits.stored_metrics(metrics_of(metrics))
+        with contextlib.ExitStack() as stack:
+            is_in_run = schema.step_of(commit.folder.name) is not None
+            # A root that is rewritten while it is being pruned could come back without its files.
+            if is_in_run and not stack.enter_context(Hold(commit.folder.parent())).take(commit):
+                raise CheckpointNotFoundError(f"{self.path} has been pruned or replaced, so nothing was recorded.")
+            self._found = commits.add_metrics(commit, stored)
+        self.metrics |= self._found.metrics
 
     def verify(self) -> None:
         """Reads every byte, and raises `CorruptCheckpointError` if any is damaged."""

@@ -28,6 +28,7 @@ from relight._native.committer import Label
 from relight._native.stager import SaveSettings
 from relight._ranks.world import World
 from relight._source.metadata import GENERATORS, GRADIENTS
+from relight._source.source import Source
 from relight._state.components import components_of
 from relight._storage import Folder, Location, durable_renames, locate
 
@@ -186,12 +187,11 @@ def _write_ours(conversion: Conversion, folder: Folder, overwrite: bool, compres
         differing.append("the generators")
     conversion.note(DIFFERED, differing)
 
-    label = Label(
+    label = label_of(
+        source,
         step=conversion.step,
         epoch=conversion.epoch,
         metrics=dict(source.metrics),
-        config=labels.encode_config(map_tree(_without_arrays, source.config)),
-        history=[entry for entry in source.history if _is_json(entry)],
         partial=source.partial,
         origin=conversion.origin if is_whole and source.origin() else None,
     )
@@ -199,6 +199,12 @@ def _write_ours(conversion: Conversion, folder: Folder, overwrite: bool, compres
     saver = Saver(SaveSettings(compress=compress))
     saver.save(request, SingleFolder(folder), World(collective=False).meet("convert"))
     return saver.costs.last.bytes
+
+
+def label_of(source: Source, **fields: Any) -> Label:
+    """A label with those `fields`, and as much of the source's config and history as a root can hold."""
+    config = labels.encode_config(map_tree(_without_arrays, source.config))
+    return Label(config=config, history=[entry for entry in source.history if _is_json(entry)], **fields)
 
 
 def _without_arrays(value: Any) -> Any:

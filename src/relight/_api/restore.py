@@ -1,9 +1,10 @@
 """`relight.restore` and `relight.load`: reading one checkpoint of any format."""
 
+import functools
 import logging
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -85,14 +86,25 @@ def restore(
     world = World(group, timeout, collective)
     options = RestoreOptions(strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters)
     with world.meet("restore") as meeting:
-        if broadcast and world.size > 1:
-            source = broadcast_source(lambda: open_source(path, storage_options), meeting)
-            restored = restorer.restore(components, ADAPTERS, lambda: source, options, meeting)
-        else:
-            open_agreed = _agree_on_checkpoint(path, storage_options, meeting)
-            restored = restorer.restore(components, ADAPTERS, open_agreed, options, meeting)
+        restored, _ = restore_from(path, storage_options, components, options, broadcast, meeting)
     logger.info("Restored %s in %.3f s", restored.path, time.perf_counter() - began)
     return restored
+
+
+def restore_from(
+    path: Location,
+    storage_options: StorageOptions,
+    components: MutableMapping[str, Any],
+    options: RestoreOptions,
+    broadcast: bool,
+    meeting: Meeting,
+) -> tuple[Restored, Source]:
+    """Collective. Restores the checkpoint that `path` means, and returns the report and that checkpoint."""
+    if broadcast and meeting.world.size > 1:
+        source = broadcast_source(lambda: open_source(path, storage_options), meeting)
+        return restorer.restore(components, ADAPTERS, lambda: source, options, meeting), source
+    open_agreed = functools.cache(_agree_on_checkpoint(path, storage_options, meeting))
+    return restorer.restore(components, ADAPTERS, open_agreed, options, meeting), open_agreed()
 
 
 def load(

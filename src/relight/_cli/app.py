@@ -125,18 +125,19 @@ def prune(
         Option(metavar="METRIC", help="Keep the lowest in a metric. acc:max is the highest, and acc:max:3 three."),
     ] = None,
     every: Annotated[list[int] | None, Option(min=1, metavar="STEPS", help="Keep each multiple of STEPS.")] = None,
+    set_aside: Annotated[bool, Option("--set-aside", help="Delete what roll-backs have left behind.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Delete the checkpoints that no policy wants, and debris.
 
-    The newest always stays, and so do corrupt ones and those that a roll-back set aside.
+    The newest always stays. Without --set-aside, so do corrupt ones and those that a roll-back left behind.
     """
     from relight._cli import prune
 
     with _reporting():
-        policies = prune.policies_of(keep, best or (), every or ())
-        raise typer.Exit(prune.run(run, policies, dry_run, as_json))
+        request = prune.PruneRequest(prune.policies_of(keep, best or (), every or ()), set_aside)
+        raise typer.Exit(prune.run(run, request, dry_run, as_json))
 
 
 @app.command(epilog="Example: relight convert runs/gpt model.safetensors --to safetensors")
@@ -181,6 +182,25 @@ def convert(
             "optimizer_name": optimizer_name,
         }
         raise typer.Exit(convert.run(source, destination, options, as_json))
+
+
+@app.command(epilog="Example: relight average runs/gpt gpt-mean --last 5")
+def average(
+    paths: Annotated[
+        list[str], Argument(metavar="SOURCE... OUT", help="A run, or several checkpoints; and the folder to write.")
+    ],
+    last: Annotated[int | None, Option(min=1, metavar="N", help="Take the run's last N checkpoints.")] = None,
+    best: Annotated[
+        str | None, Option(metavar="METRIC", help="Take the run's best, as in loss:min:5 or acc:max:3.")
+    ] = None,
+    component: Annotated[str, Option(metavar="NAME", help="The component to average.")] = "model",
+    as_json: Json = False,
+) -> None:
+    """Write the mean of several checkpoints' weights."""
+    from relight._cli import average
+
+    with _reporting():
+        raise typer.Exit(average.run(paths, last, best, component, as_json))
 
 
 @app.command(

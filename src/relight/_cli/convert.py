@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from relight._api.convert import convert
+from relight._api.convert import Converted, convert
 from relight._base.errors import CheckpointError
 from relight._cli import terminal, units
 from relight._cli.terminal import Exit
@@ -18,6 +18,10 @@ def run(source: str, destination: str, options: Mapping[str, Any], as_json: bool
     except (CheckpointError, ValueError) as error:
         error.args = (_with_flags(str(error), options),)
         raise
+    return report(converted, as_json)
+
+
+def report(converted: Converted, as_json: bool) -> Exit:
     if as_json:
         terminal.print_json(dataclasses.asdict(converted))
     else:

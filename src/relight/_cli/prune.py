@@ -12,12 +12,20 @@ from relight._cli.terminal import Exit
 from relight._native import commits, deleter, schema
 from relight._native.commits import Commit, Scan
 from relight._native.deletion_planner import Deletion, plan_deletions
+from relight._native.holds import HoldWatcher, held_folders
 from relight._native.ledger import Ledger
 from relight._native.lineage import Lineage
 from relight._run import retention
 from relight._run.resume_candidates import looks_like_a_run
 from relight._run.run_view import RunView
 from relight._storage import LOCK, Folder, locate
+
+
+class PruneRequest(NamedTuple):
+    """What to keep. With no policies, every checkpoint that counts is kept."""
+
+    policies: Sequence[retention.Policy]
+    drop_set_aside: bool = False
 
 
 class PrunePlan(NamedTuple):
@@ -36,37 +44,42 @@ class PrunePlan(NamedTuple):
 def policies_of(last: int | None, best: Sequence[str], every: Sequence[int]) -> list[retention.Policy]:
     """Turns the values of `--keep`, `--best` and `--every` into retention policies."""
     policies: list[retention.Policy] = []
-    policies += [_parse_best(text) for text in best]
+    policies += [parse_best(text) for text in best]
     policies += [retention.Every(steps) for steps in every]
     if last:
         policies.append(retention.Last(last))
-    if not policies:
-        raise ValueError("Say what to keep, with --keep, --best or --every.")
     return policies
 
 
-def _parse_best(text: str) -> retention.Best:
+def parse_best(text: str) -> retention.Best:
     """Parses METRIC[:min|:max][:COUNT]. Any text fits, since a metric's name may itself have colons."""
     match = re.fullmatch(r"(?s)(?P<metric>.*?)(?::(?P<mode>min|max))?(?::(?P<count>[0-9]+))?", text)
     assert match
     return retention.Best(match["metric"], "max" if match["mode"] == "max" else "min", int(match["count"] or 1))
 
 
-def prune(run: Folder, policies: Sequence[retention.Policy], dry_run: bool) -> PrunePlan:
+def prune(run: Folder, request: PruneRequest, dry_run: bool) -> PrunePlan:
     """Plans a prune and, unless it is a dry run, carries it out under the run's lock."""
     scan = commits.scan(run)
     _check_is_run(run, scan)
     if dry_run:
         if run.stat(LOCK):
             terminal.complain("warning", f"{run} has a lock file. If its writer is alive, prune will refuse.")
-        return _plan(run, scan, policies)
+        return _plan(run, scan, request, held_folders(HoldWatcher(run, tidies=False).claims(), scan.current))
     ledger = Ledger(run, run.child, lambda: _refuse_lost_lock(run))
     try:
+        holds = HoldWatcher(run)
+        claims = holds.claims()
         scan = commits.scan(run)  # A writer may have changed the run before the lock was taken.
-        plan = _plan(run, scan, policies, ledger.condemned)
+        plan = _plan(run, scan, request, held_folders(claims, scan.current), ledger.condemned)
         with terminal.counting("Deleting", len(plan.deletions)) as move_to:
             done = itertools.count(1)
-            failures = deleter.carry_out(plan.deletions, ledger, lambda _: move_to(next(done)))
+            failures = deleter.carry_out(
+                plan.deletions,
+                ledger,
+                lambda _: move_to(next(done)),
+                lambda: held_folders(holds.claims(), scan.current),
+            )
     finally:
         ledger.close()
     if failures:
@@ -91,16 +104,21 @@ def _check_is_run(run: Folder, scan: Scan) -> None:
 
 
 def _plan(
-    run: Folder, scan: Scan, policies: Sequence[retention.Policy], condemned: Collection[tuple[str, str]] = ()
+    run: Folder, scan: Scan, request: PruneRequest, held: Collection[str], condemned: Collection[tuple[str, str]] = ()
 ) -> PrunePlan:
-    """`condemned` are the folders and attempts that a superseded writer may yet delete."""
-    _check_metrics(run, scan, policies)
+    """`held` are the folders that followers hold, and `condemned` is what a superseded writer may yet delete."""
+    _check_metrics(run, scan, request.policies)
     listed = listing.of_run(run, scan)
     # Policies see only sound checkpoints, so that one that lacks files is never kept in place of one that is whole.
     sound = [item.found for item in listed if isinstance(item.found, Commit) and not item.problem]
     sound = [commit for commit in sound if (commit.folder.name, commit.root.attempt) not in condemned]
     view = RunView.of([sound], Lineage(set_aside=scan.set_aside))
-    unwanted = {(commit.folder.name, commit.root.attempt) for commit in retention.judge(view, 0, policies).unwanted}
+    going_commits = retention.judge(view, 0, request.policies or None).unwanted
+    if request.drop_set_aside:
+        if scan.set_aside and retention.newest(view, 0) is None:
+            raise RunConflictError(f"{run} has no whole checkpoint but those that are set aside, so they were kept.")
+        going_commits += [commit for commit in scan.commits if commit.root.attempt in scan.set_aside]
+    unwanted = {(commit.folder.name, commit.root.attempt) for commit in going_commits if commit.folder.name not in held}
 
     folders = [*scan.rootless, *(commit.folder for commit in scan.commits)]
     deletions = plan_deletions(map(deleter.look_at, folders), unwanted=unwanted)
@@ -134,8 +152,10 @@ def _debris_sizes(run: Folder, deletions: Sequence[Deletion]) -> dict[str, int]:
     return sizes
 
 
-def run(path: str, policies: Sequence[retention.Policy], dry_run: bool, as_json: bool) -> Exit:
-    plan = prune(locate(path), policies, dry_run)
+def run(path: str, request: PruneRequest, dry_run: bool, as_json: bool) -> Exit:
+    if not (request.policies or request.drop_set_aside):
+        raise ValueError("Say what to keep, with --keep, --best or --every, or pass --set-aside.")
+    plan = prune(locate(path), request, dry_run)
     removed = [commit.folder.location for commit in plan.removed]
     if as_json:
         outcome = {"removed": removed, "kept": plan.kept, "debris": list(plan.debris), "size": plan.size}

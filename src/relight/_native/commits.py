@@ -3,8 +3,12 @@
 import contextlib
 import dataclasses
 import math
+import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
+
+import msgspec
 
 from relight._base.errors import (
     CheckpointNotFoundError,
@@ -16,9 +20,11 @@ from relight._base.parallel import run_each
 from relight._native import schema
 from relight._native.lineage import Lineage
 from relight._native.schema import ROOT, Root
-from relight._storage import LOCK, PENDING, SUPERSEDED, Folder
+from relight._storage import HOLDS, LOCK, PENDING, SUPERSEDED, Folder
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
+
+_SWAP_TRIES = 30
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -97,17 +103,44 @@ def publish(folder: Folder, root: Root, replacing: bytes | None) -> Commit:
 
 def publish_as_owner(folder: Folder, root: Root, check_lock: Callable[[], None]) -> Commit:
     """Publishes `root` over whatever is there, as long as `check_lock` passes."""
-    try:
-        return _publish_checked(folder, root, check_lock)
-    except RunConflictError:
-        # If the lock is still ours, it was a superseded writer's last act that got in between.
-        return _publish_checked(folder, root, check_lock)
+    return _swap_root(folder, lambda _: root, check_lock)
 
 
-def _publish_checked(folder: Folder, root: Root, check_lock: Callable[[], None]) -> Commit:
-    replacing = root_bytes(folder)
-    check_lock()  # After the read, so that what gets replaced can't be a successor's root.
-    return publish(folder, root, replacing)
+def add_metrics(
+    commit: Commit,
+    metrics: Mapping[str, int | float | str],
+    revision: int = 0,
+    check: Callable[[], None] = lambda: None,
+) -> Commit:
+    """Rewrites a root with more of its stored `metrics`, and at least that `revision`. Any process may."""
+
+    def revise(data: bytes | None) -> Root:
+        root = None if data is None else schema.decode_root(data, commit.folder.path_of(ROOT))
+        if root is None or root.attempt != commit.root.attempt:
+            raise CheckpointNotFoundError(f"{commit.folder} has been pruned or replaced, so nothing was recorded.")
+        return msgspec.structs.replace(
+            root, metrics={**root.metrics, **metrics}, revision=max(revision, root.revision + 1)
+        )
+
+    return _swap_root(commit.folder, revise, check)
+
+
+def _swap_root(folder: Folder, make_root: Callable[[bytes | None], Root], check: Callable[[], None]) -> Commit:
+    """Publishes what `make_root` makes of the present root, and tries again if someone else gets in between.
+
+    That may be a process that records metrics, or a superseded writer in its last act.
+    """
+    tries = 0
+    while True:
+        tries += 1
+        replacing = root_bytes(folder)
+        check()  # After the read, so that what gets replaced can't be a successor's root.
+        try:
+            return publish(folder, make_root(replacing), replacing)
+        except RunConflictError:
+            if tries == _SWAP_TRIES:
+                raise
+        time.sleep(secrets.SystemRandom().uniform(0, 0.005 * tries))  # It leaves the global generator alone.
 
 
 def find_commit(folder: Folder) -> Commit | Unreadable | None:
@@ -185,6 +218,6 @@ def holds_only_ours(folder: Folder) -> bool:
     """Whether `folder` is empty, but for litter and what a save that never published may have left."""
     for name in folder.entries():
         is_pending = name.startswith((ROOT, LOCK, SUPERSEDED)) and name.endswith(PENDING)
-        if not (name in (LOCK, SUPERSEDED) or is_pending or schema.attempt_of(name) or is_litter(name)):
+        if not (name in (LOCK, SUPERSEDED, HOLDS) or is_pending or schema.attempt_of(name) or is_litter(name)):
             return False
     return True

@@ -1,7 +1,7 @@
 """Looks at folders for the deletion planner, and carries out its plans. Nothing else deletes a checkpoint's files."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from relight._base.errors import CheckpointError, StorageError
 from relight._native import commits, schema
@@ -25,17 +25,24 @@ def look_at(folder: Folder, *, is_step: bool = True) -> FolderListing:
 
 
 def carry_out(
-    plan: Sequence[Deletion], ledger: Ledger, on_done: Callable[[Deletion], object] = lambda _: None
+    plan: Sequence[Deletion],
+    ledger: Ledger,
+    on_done: Callable[[Deletion], object] = lambda _: None,
+    held: Callable[[], Collection[str]] = tuple,
 ) -> dict[str, StorageError]:
     """Deletes what `plan` names. One folder that fails doesn't stop the others: its error is returned, by its name.
 
     Each batch is announced first, which raises `RunConflictError` in a writer that has been superseded. So whatever
-    this writer deletes, however late, it saw before any successor came, and the successor has been told.
+    this writer deletes, however late, it saw before any successor came, and the successor has been told. Only then
+    is `held` asked for the folders that readers have come to hold since the plan was made.
     """
     failures = {}
     for first in range(0, len(plan), _BATCH):
         batch = plan[first : first + _BATCH]
         ledger.announce_deletions(batch)
+        if any(deletion.root for deletion in batch) and (late := {each.folder for each in batch} & set(held())):
+            ledger.retract_deletions(late)
+            batch = [deletion for deletion in batch if deletion.folder not in late]
         for deletion in batch:
             try:
                 _delete(ledger.folder_named(deletion.folder), deletion)

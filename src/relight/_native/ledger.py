@@ -11,7 +11,7 @@ while it still owns the lock. A successor therefore inherits every act that may 
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import msgspec
 
@@ -20,6 +20,7 @@ from relight._native import commits
 from relight._native.commits import Commit
 from relight._native.deletion_planner import Deletion
 from relight._storage import SUPERSEDED, Folder, LockGoneError, Note
+from relight._storage.lock_owner import read_record
 
 _DELETING = "deleting"
 _REPLACING = "replacing"
@@ -28,6 +29,11 @@ _UNSAFE = "unsafe"
 _REMEMBERED = 1000  # superseded writers
 _LONGEST_LIST = 1 << 20  # bytes
 _TRIES = 5
+
+
+def announced_deletions(folder: Folder) -> set[tuple[str, str]]:
+    """The folder and the attempt of everything that the writer of a run has last said that it will delete."""
+    return {(note.folder, note.attempt) for note in read_record(folder).notes if note.kind == _DELETING}
 
 
 class Ledger:
@@ -82,6 +88,11 @@ class Ledger:
             self._announce()
         else:
             self.check()
+
+    def retract_deletions(self, folders: Collection[str]) -> None:
+        """Takes back what was announced for these folders."""
+        self._deleting = [note for note in self._deleting if note.folder not in folders]
+        self._announce()
 
     def announce_replacement(self, folder: str, attempt: str) -> None:
         """Likewise, before `attempt` writes into a folder that has a root."""

@@ -23,6 +23,8 @@ ROOT = "checkpoint.json"
 MAX_ROOT_SIZE = 64 << 20
 MAX_INDEX_SIZE = 2 << 30
 MAX_WORLD_SIZE = 1 << 20
+# A superseded writer may still publish what it was writing. To stay newer, its successor skips so many numbers.
+SEQUENCE_GAP = 1 << 20
 
 _ATTEMPT = "[0-9a-f]{12}"
 _DATA_FILE = rf"[A-Za-z0-9_]+-({_ATTEMPT})-\d+-\d+\.(?:safetensors|compressed)"

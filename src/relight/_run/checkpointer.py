@@ -47,8 +47,8 @@ class Checkpointer:
     Args:
         directory: The run's folder, or a bucket's URL. It has one writer at a time.
         state: A dict, or a dataclass instance, from names to components. It is read afresh at each save.
-        every: When `maybe_save` saves: a number of steps, a duration such as "10min" or a `timedelta`, a function of
-            the step, or a list of those.
+        every: When `maybe_save` saves: a number of steps, as in 500 or "500 steps"; a duration, as in "10min",
+            "01:30:00" or a `timedelta`; a function of the step; or a list of those.
         keep: What to keep: a number, `Last`, `Best`, `Every`, a function of a `Checkpoint`, or a list of those. None
             keeps everything. The newest checkpoint always stays.
         config: The run's settings. They are stored with each checkpoint and compared on resume, but never restored.
@@ -105,6 +105,7 @@ class Checkpointer:
             raise TypeError(f"on_commit must be a function, not {on_commit!r}")
         self._state = state
         self._gradients = gradients
+        self._storage_options = storage_options
         self._config = labels.config_of(config)
         self._encoded_config = labels.encode_config(self._config)
         self._history: list[dict[str, Any]] = []
@@ -136,6 +137,7 @@ class Checkpointer:
         """A dict for each start of the run, with this one last.
 
         It has `step`, `time`, `world_size`, `versions`, and the classes of `optimizers`, `schedulers` and `criteria`.
+        The first start of a fork has the path of its `parent` too.
         """
         return list(self._history)
 
@@ -175,6 +177,7 @@ class Checkpointer:
         device: torch.device | str | None = None,
         hyperparameters: Literal["stored", "live"] = "stored",
         broadcast: bool = False,
+        start_from: Location | None = None,
     ) -> Restored:
         """Restores the newest whole checkpoint. It passes over a corrupt one, and warns if the result isn't exact.
 
@@ -186,6 +189,8 @@ class Checkpointer:
             device: Where tensors on `meta` become real, and where tensors with no live counterpart go.
             hyperparameters: With "live", optimizers keep their settings, and load only their state.
             broadcast: Whether only rank 0 reads, and streams to the other ranks what they need.
+            start_from: A checkpoint of any format to fork from. It is restored if the run has none of its own, and
+                `strict`, `rename` and `hyperparameters` then apply to it alone, so that the script can resume later.
 
         Returns:
             A `Restored`. In a new run nothing is changed, its `step` is 0 and its `path` is None.
@@ -195,8 +200,9 @@ class Checkpointer:
         options = RestoreOptions(
             strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters, resuming=True
         )
+        step = labels.optional_count(step, "step")
         with self._callers.turn():
-            return self._resume(resumer.ResumeRequest(labels.optional_count(step, "step"), options, broadcast))
+            return self._resume(resumer.ResumeRequest(step, options, broadcast, start_from, self._storage_options))
 
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
         """Saves if `every` says so or a signal has come, and returns whether it did. Call it last in each step.
@@ -208,6 +214,7 @@ class Checkpointer:
         if self._callers.in_child:
             return False
         with self._callers.turn():
+            self._signals.warn_if_unhandled()
             write_has_ended = self._saver.has_result
             if write_has_ended and self._world.size == 1:
                 self.wait()
@@ -324,19 +331,19 @@ class Checkpointer:
         with self._world.meet("resume") as meeting:
             self.wait()
             rehearse(state, ADAPTERS)
-            restored, source = resumer.resume(self._run, state, request, meeting)
+            resumed = resumer.resume(self._run, state, request, meeting)
 
+        report, source, is_fork = resumed
         self._trigger.begin_votes(meeting)
-        self._trigger.restart(restored.step)
-        earlier_starts = [dict(entry) for entry in source.history] if source else []
-        self._history = [*earlier_starts, labels.history_entry(state, restored.step, self._world.size)]
+        self._trigger.restart(report.step if source else None)
+        self._history = resumer.history_after(resumed, labels.history_entry(state, report.step, self._world.size))
         if self._probe:
-            self._probe.resumed(restored)
-        if source is None:
-            return restored
-        self._saver.link_to(source, self._world.rank)
-        logger.info("Resumed step %d from %s in %.3f s", restored.step, restored.path, time.perf_counter() - began)
-        return self._report_on_resume(restored, source.config)
+            self._probe.resumed(report)
+        if source:
+            logger.info("Resumed step %d from %s in %.3f s", report.step, report.path, time.perf_counter() - began)
+        if source and not is_fork:
+            self._saver.link_to(source, self._world.rank)
+        return resumer.final_report(resumed, self._config, warns=self._world.rank == 0)
 
     def _save(self, step: int, request: SaveRequest) -> None:
         self._callers.begin_training()
@@ -354,17 +361,6 @@ class Checkpointer:
             self._trigger.restart(step)
         if stop_signal:
             self._preempt(stop_signal, step)
-
-    def _report_on_resume(self, restored: Restored, stored_config: Any) -> Restored:
-        """Adds the changes in the config to the notes. Rank 0 warns of those, and of a resume that isn't exact."""
-        changes = []
-        if self._config is not None and stored_config is not None:
-            changes = list(labels.config_differences(stored_config, self._config))
-        restored = dataclasses.replace(restored, notes=restored.notes + changes)
-        if (changes or not restored.exact) and self._world.rank == 0:
-            summary = "with another config" if restored.exact else "but not exactly"
-            warnings.warn(f"Resumed {restored.path}, {summary}: {'; '.join(restored.notes)}", CheckpointWarning, 4)
-        return restored
 
     def _save_durably(self, step: int, epoch: int | None, metrics: Mapping[str, Any] | None) -> None:
         self.save(step, epoch=epoch, metrics=metrics)

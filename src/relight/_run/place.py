@@ -7,13 +7,12 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-import msgspec
-
 from relight._base.errors import CheckpointWarning, RunConflictError, StorageError
 from relight._base.text import shorten
 from relight._native import commits, deleter, schema
 from relight._native.commits import Commit, Scan, Unreadable
 from relight._native.deletion_planner import Deletion, plan_deletions
+from relight._native.holds import Claim, HoldWatcher, held_folders
 from relight._native.ledger import Ledger
 from relight._run import retention
 from relight._run.run_view import RunView
@@ -40,6 +39,7 @@ class Place:
         self._view = view
         self._mutex = threading.RLock()
         self._ledger: Ledger | None = None
+        self._holds = HoldWatcher(folder)
         self._condemned: list[Commit] = []  # They are kept out of the view, since a rival may delete them at any time.
         # The newest root that was here when we took the lock, or that we wrote. The view won't do for that, since
         # `refresh` needs no lock and so may take in a successor's roots.
@@ -105,6 +105,15 @@ class Place:
         with self._mutex:
             self._take_in(self.scan())
 
+    def take_in_recorded_metrics(self) -> bool:
+        """Reads every root again, if the folder can be read. Returns whether any has changed."""
+        with self._mutex:
+            before = {commit.data for commit in self._view.stored(self._number)}
+            with contextlib.suppress(StorageError, RunConflictError):
+                self.ledger.check()
+                self.refresh()
+            return before != {commit.data for commit in self._view.stored(self._number)}
+
     def folder_for(self, step: int, partial: bool, beside_whole: bool = False) -> Folder:
         """Where a checkpoint of `step` goes. A partial one never replaces a whole one."""
         with self._mutex:
@@ -112,6 +121,8 @@ class Place:
             folders = (self.folder.child(name) for name in names if name not in self.ledger.unsafe_folders)
             folder = next(folder for folder in folders if not folder.is_link())
             old = commits.find_commit(folder)
+            if isinstance(old, Commit) and self._view.stored_in(self._number, folder.name):
+                self._view.put(self._number, old)  # Another process may have recorded metrics there.
             holds_partial = isinstance(old, Commit) and old.root.partial
             if partial and old and not holds_partial and not beside_whole:
                 return self.folder_for(step, partial, beside_whole=True)
@@ -157,15 +168,8 @@ class Place:
         with self._mutex:
             if commit.folder.is_link():
                 raise RunConflictError(f"{commit.folder} is a link to another run's checkpoint, so it was left alone.")
-            current = commits.read_commit(commit.folder)
-            self.check()  # After the read, so that what gets replaced can't be a successor's root.
-            root = msgspec.structs.replace(
-                current.root,
-                metrics={**current.root.metrics, **metrics},
-                revision=max(revision, current.root.revision + 1),
-            )
             try:
-                self._view.put(self._number, commits.publish(commit.folder, root, current.data))
+                self._view.put(self._number, commits.add_metrics(commit, metrics, revision, self.ledger.check))
             except BaseException:
                 self.failed(commit.folder)
                 raise
@@ -191,8 +195,13 @@ class Place:
         with self._mutex:
             unwanted: list[Commit] = []
             try:
-                unwanted = self._unwanted(policies) + self._condemned
+                # The holds are read before the roots, since a follower records its metrics before it lets go.
+                claims = self._holds.claims()
+                unwanted = self._unwanted(policies)
+                held = self._held(claims) if unwanted else set()
+                unwanted = [commit for commit in unwanted if commit.folder.name not in held] + self._condemned
                 going = [commit for commit in unwanted if commit.root.attempt != in_use]
+                spared = {*spared, *(claim.attempt for claim in claims)}
                 names = [*self._rootless, *itertools.islice(self._unswept, _SWEEPS_PER_SAVE)]
                 failures = self._delete(names, unwanted=going, spared=spared, spare_replaced=spare_replaced)
             except StorageError as error:
@@ -200,6 +209,12 @@ class Place:
                 failures = {"": error}
             self._warn_of(failures)
             return any(commit.root.attempt == in_use for commit in unwanted)
+
+    def _held(self, claims: Sequence[Claim]) -> set[str]:
+        if not claims:
+            return set()
+        standing = filter(self._view.stands, self._view.stored(self._number))
+        return held_folders(claims, sorted(standing, key=Commit.order))
 
     def _refuse_dangling_link(self) -> None:
         if self.folder.leads_nowhere():
@@ -237,10 +252,8 @@ class Place:
 
     def _unwanted(self, policies: Sequence[retention.Policy] | None) -> list[Commit]:
         """What the policies let go. The verdict rests on roots that are still as the view has them."""
-        if policies is None:
-            if self._is_stale:
-                self.refresh()
-            return []
+        if policies is None and self._view.place_count == 1 and not self._is_stale:
+            return []  # There is nothing to prune, and no mirror to pass metrics on to that others have recorded.
         self._scan_credit += _ROOTS_PER_SAVE
         if not self._is_stale and self._scan_credit < self._view.count(self._number):
             verdict = self._judge(policies)
@@ -249,7 +262,7 @@ class Place:
         self.refresh()
         return self._judge(policies).unwanted
 
-    def _judge(self, policies: Sequence[retention.Policy]) -> retention.Verdict:
+    def _judge(self, policies: Sequence[retention.Policy] | None) -> retention.Verdict:
         """A checkpoint that lacks some of its bytes is left in place, and is no reason to delete another."""
         broken: set[str] = set()
         while True:
@@ -288,7 +301,7 @@ class Place:
             spared=spared,
             spare_replaced=spare_replaced,
         )
-        failures |= deleter.carry_out(plan, self.ledger, self._deleted)
+        failures |= deleter.carry_out(plan, self.ledger, self._deleted, lambda: self._held(self._holds.claims()))
 
         deleted = {(deletion.folder, name) for deletion in plan for name in deletion.files}
         for listing in listings:

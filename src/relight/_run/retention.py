@@ -177,5 +177,10 @@ def best(view: RunView, policy: Best) -> Checkpoint | None:
     return next(iter(policy._select(checkpoints)), None)
 
 
+def rank(checkpoints: Sequence[Checkpoint], policy: Best) -> Sequence[Checkpoint]:
+    """The checkpoints that `policy` keeps, the best first."""
+    return policy._select(checkpoints)
+
+
 def _is_healthy(checkpoint: Checkpoint) -> bool:
     return not commit_of(checkpoint).root.non_finite

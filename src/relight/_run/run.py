@@ -21,9 +21,6 @@ from relight._run.resume_candidates import Held, Holdings, RootLocation
 from relight._run.run_view import ANYWHERE, RunView
 from relight._storage import Folder
 
-# A superseded writer may still publish what it was writing. Skipping this many numbers keeps that older than ours.
-_SEQUENCE_GAP = 1 << 20
-
 
 class _Placement(NamedTuple):
     """Where one node would put a new checkpoint."""
@@ -104,7 +101,7 @@ class Run:
 
         newest, has_rival = on_leaders(meeting, self._leaders, own_holdings, summarise)
         if has_rival:
-            self._next_gap = _SEQUENCE_GAP
+            self._next_gap = schema.SEQUENCE_GAP
         return by_leader, newest
 
     def adopt(self, newest: int, lineage: Lineage) -> None:
@@ -197,6 +194,8 @@ class Run:
     def drain(self) -> None:
         """Waits for the mirror to catch up, and raises if it can't."""
         if self._mirror:
+            if self._is_claimed and self._place.take_in_recorded_metrics():
+                self._mirror.wake()
             self._mirror.drain()
             if self._has_spared and self._is_claimed:
                 self._prune(is_whole=False)
@@ -280,8 +279,9 @@ class Run:
 
     def _propose(self, step: int, partial: bool) -> _Placement:
         self._place.check()
+        folder = self._place.folder_for(step, partial)
         replaced = self._view.newest(step, partial)
-        return _Placement(self._place.folder_for(step, partial).name, replaced.metrics if replaced else {})
+        return _Placement(folder.name, replaced.metrics if replaced else {})
 
     def _add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         self._place.check()

@@ -36,7 +36,7 @@ class RunView:
     """
 
     def __init__(self, place_count: int, lineage: Lineage) -> None:
-        self._place_count = place_count
+        self.place_count = place_count
         self._lineage = lineage
         self._mutex = threading.RLock()
         self._steps: dict[_StepKey, _Step] = {}
@@ -152,7 +152,7 @@ class RunView:
             )
             step.listed.append((ANYWHERE, nearest))
             current = {p for p, commit in copies if commit.root.attempt == attempt and commit.root.metrics == metrics}
-            for place in set(range(self._place_count)) - current:
+            for place in set(range(self.place_count)) - current:
                 self._lacking[place][key] = commit_of(nearest)
         for place, checkpoint in step.listed:
             bisect.insort(self._standing[place, partial], checkpoint, key=_order_of)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-Rule = int | str | datetime.timedelta | Callable[[int], bool]
+Rule = int | float | str | datetime.timedelta | Callable[[int], bool]
 
 _UNITS = {
     0.001: "ms msec msecs millisecond milliseconds",
@@ -18,17 +18,27 @@ _UNITS = {
 }
 _SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _TERM = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
+# As Slurm and `timedelta` print them. Two fields could be hours and minutes or minutes and seconds, so there are three.
+_CLOCK = re.compile(r"(?:(\d+)(?:-| days?, ))?(\d+):([0-5]\d):([0-5]\d)")
+_STEPS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(k?)\s*(?:steps?)?")
 
 
-def seconds_in(text: str) -> float:
-    """The length of a duration such as "10min", "1 h" or "1h 30m"."""
+def _parse(text: str) -> float | datetime.timedelta:
+    """A number of steps, as in "500 steps" or "1e3", or a duration, as in "1h 30m" or "01:30:00"."""
     lowered = text.strip().lower()
+    if match := _STEPS.fullmatch(lowered):
+        digits, is_thousands = match.groups()
+        return round(float(digits.replace(",", "")) * (1000 if is_thousands else 1), 6)
+    if match := _CLOCK.fullmatch(lowered):
+        days, hours, minutes, seconds = (int(field or 0) for field in match.groups())
+        return datetime.timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds)
     terms = re.findall(_TERM, lowered)
-    if not re.fullmatch(f"(?:{_TERM})+", lowered) or any(unit not in _SECONDS for _, unit in terms):
-        raise ValueError(
-            f'every={text!r} is not a duration such as "30s", "10min" or "1 h". Steps are given as an int.'
-        )
-    return sum(float(amount) * _SECONDS[unit] for amount, unit in terms)
+    if re.fullmatch(f"(?:{_TERM})+", lowered) and all(unit in _SECONDS for _, unit in terms):
+        return datetime.timedelta(seconds=sum(float(amount) * _SECONDS[unit] for amount, unit in terms))
+    raise ValueError(
+        f'every={text!r} is neither a number of steps, such as "500" or "500 steps", nor a duration, such as "30s", '
+        '"10min" or "01:30:00".'
+    )
 
 
 class Schedule:
@@ -44,27 +54,11 @@ class Schedule:
         self.multiples: list[int] = []
         self.functions: list[Callable[[int], bool]] = []
         self.seconds = math.inf
-        rules: Sequence[Any] = ()
-        if isinstance(every, list | tuple):
-            rules = every
+        if isinstance(every, Sequence) and not isinstance(every, str | bytes):
+            for rule in every:
+                self._add(rule)
         elif every is not None:
-            rules = [every]
-        for rule in rules:
-            if callable(rule):
-                self.functions.append(rule)
-                continue
-            if isinstance(rule, str | datetime.timedelta):
-                amount = seconds_in(rule) if isinstance(rule, str) else rule.total_seconds()
-                self.seconds = min(self.seconds, amount)
-            elif isinstance(rule, numbers.Integral) and not isinstance(rule, bool):
-                amount = int(rule)
-                self.multiples.append(int(rule))
-            else:
-                raise TypeError(
-                    f'every takes a number of steps, a duration such as "10min", or a function; not {rule!r}'
-                )
-            if amount <= 0:
-                raise ValueError(f"every must be more than zero, not {rule!r}")
+            self._add(every)
 
     def crosses(self, last: int, step: int) -> bool:
         """Whether going from the step `last` to `step` reaches or crosses a multiple."""
@@ -76,3 +70,24 @@ class Schedule:
     def asks(self, step: int) -> bool:
         """Whether one of the user's functions wants a save."""
         return bool(self.functions) and any(function(step) for function in self.functions)
+
+    def _add(self, given: Any) -> None:
+        if callable(given):
+            self.functions.append(given)
+            return
+        try:
+            rule = _parse(given) if isinstance(given, str) else given
+        except OverflowError:
+            raise ValueError(f"every={given!r} is too long") from None
+        if isinstance(rule, datetime.timedelta):
+            amount = rule.total_seconds()
+            self.seconds = min(self.seconds, amount)
+        elif isinstance(rule, numbers.Real) and not isinstance(rule, bool):
+            amount = float(rule)
+            if not amount.is_integer():
+                raise ValueError(f'every={given!r} is no whole number of steps. A duration needs a unit, as in "2h".')
+            self.multiples.append(int(amount))
+        else:
+            raise TypeError(f'every takes a number of steps, a duration such as "10min", or a function; not {given!r}')
+        if amount <= 0:
+            raise ValueError(f"every must be more than zero, not {given!r}")

@@ -25,10 +25,22 @@ class Signals:
         if {signal.SIGKILL, signal.SIGSTOP} & set(self.numbers):
             raise ValueError("SIGKILL and SIGSTOP can't be handled")
         self.pending = 0
+        self._owes_warning = bool(self.numbers)
         self._earlier_handlers: dict[int, Any] = {}
         self._pid = os.getpid()
 
+    def warn_if_unhandled(self) -> None:
+        """Warns, once, if the signals were never installed."""
+        if self._owes_warning:
+            self._owes_warning = False
+            message = (
+                "This Checkpointer is used outside a `with`, so signals aren't handled and a preemption won't save. "
+                "Use `with relight.Checkpointer(...) as checkpointer:`, or pass signals=()."
+            )
+            warnings.warn(message, CheckpointWarning, stacklevel=3)
+
     def install(self) -> None:
+        self._owes_warning = False
         if threading.current_thread() is threading.main_thread():
             self._pid = os.getpid()
             for number in self.numbers:

@@ -19,6 +19,7 @@ class Trigger:
         self._vote: StepVote | None = None
         self._agreed_signal = 0
         self._step = 0
+        self._knows_step = False
         self._deadline = time.monotonic() + schedule.seconds
 
     @property
@@ -26,9 +27,10 @@ class Trigger:
         """Whether this rank knows of a signal. Any thread may ask."""
         return bool(self._signals.pending or self._agreed_signal)
 
-    def restart(self, step: int) -> None:
-        """Counts steps and time from here, after a save or a resume."""
-        self._step = step
+    def restart(self, step: int | None) -> None:
+        """Counts steps and time from here, after a save or a resume. None is for a new run."""
+        self._step = step or 0
+        self._knows_step = step is not None
         self._deadline = time.monotonic() + self._schedule.seconds
 
     def begin_votes(self, meeting: Meeting) -> None:
@@ -37,7 +39,10 @@ class Trigger:
 
     def advance(self, step: int) -> int:
         """Moves on to `step`, and returns the step before."""
-        previous, self._step = self._step, step
+        # The script of a new run may have restored another's checkpoint by hand, and have crossed no multiple itself.
+        previous = self._step if self._knows_step else max(step - 1, 0)
+        self._step = step
+        self._knows_step = True
         return previous
 
     def is_due(self, previous: int, step: int) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from relight._storage import urls
 from relight._storage.interface import (
+    HOLDS,
     LOCK,
     PENDING,
     SUPERSEDED,
@@ -23,6 +24,7 @@ from relight._storage.interface import (
 from relight._storage.local import LocalFolder
 
 __all__ = [
+    "HOLDS",
     "LOCK",
     "PENDING",
     "SUPERSEDED",

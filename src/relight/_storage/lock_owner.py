@@ -72,13 +72,19 @@ class LockRecord(NamedTuple):
 
     @property
     def is_alive(self) -> bool:
-        """Whether its owner is known to be running. One from elsewhere isn't, and its own `check` will stop it."""
+        """Whether its owner is known to hold it still. One from elsewhere isn't, and its own `check` will stop it."""
+        named = _parse(self.owner)
+        if named is not None and named.pid == str(os.getpid()) and self.is_running:
+            return self.owner in _HELD
+        return self.is_running
+
+    @property
+    def is_running(self) -> bool:
+        """Whether its owner's process is running on this host."""
         named = _parse(self.owner)
         if named is None or named.host != socket.gethostname() or not named.pid.isdigit():
             return False
         pid = int(named.pid)
-        if pid == os.getpid():
-            return self.owner in _HELD
         try:
             os.kill(pid, 0)  # Signal 0 only asks whether the process exists.
         except ProcessLookupError:
@@ -94,7 +100,7 @@ class NamedLock(Lock):
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self.token = secrets.token_hex(8)
-        self._owner = f"{socket.gethostname()} {os.getpid()} {start_time(os.getpid())} {self.token}"
+        self._owner = own_record(self.token).owner
         self._since = time.time()
         _HELD[self._owner] = self
 
@@ -128,12 +134,22 @@ class NamedLock(Lock):
         return f"{self._folder} {verb} {who}. Stop that run or close its Checkpointer, or give each run its own folder."
 
 
+def own_record(token: str = "0") -> LockRecord:
+    """A record that names this process."""
+    return LockRecord(f"{socket.gethostname()} {os.getpid()} {start_time(os.getpid())} {token}", _machine())
+
+
+def read_record(folder: Folder) -> LockRecord:
+    """What the folder's lock says. It is empty if there is no lock."""
+    try:
+        return LockRecord.decode(folder.read(LOCK, LONGEST_RECORD))
+    except CheckpointNotFoundError:
+        return LockRecord()
+
+
 def is_locked_since(folder: Folder, moment: float) -> bool:
     """Whether a writer on another host has taken the folder's lock after `moment`, by that host's clock."""
-    try:
-        record = LockRecord.decode(folder.read(LOCK, LONGEST_RECORD))
-    except CheckpointNotFoundError:
-        return False
+    record = read_record(folder)
     return record.is_from_elsewhere and record.since > moment
 
 

@@ -1,0 +1,234 @@
+"""`relight.average`: the mean of several checkpoints' weights, computed as it is written."""
+
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from relight._api.checkpoint import StorageOptions, open_source
+from relight._api.convert import Converted, label_of
+from relight._api.restore import per_rank_paths
+from relight._api.saver import Saver, SaveRequest
+from relight._api.single_folder import SingleFolder
+from relight._base.boxes import Box, slabs
+from relight._base.errors import CheckpointWarning, RunConflictError, StateMismatchError, UnsupportedValueError
+from relight._base.text import shorten
+from relight._base.tree import Node, map_tree, walk
+from relight._native import commits
+from relight._native.stager import SaveSettings
+from relight._ranks.world import World
+from relight._source.source import Damage, Source
+from relight._source.stored_tensors import Piece, Request, StoredTensor
+from relight._storage import Location, locate
+
+_BATCH = 1 << 21  # elements that each writing thread sums at once
+_NOT_ELEMENTWISE = ("sparse", "quantized", "subclass")  # The mean of their parts isn't their mean.
+
+
+def average(
+    checkpoints: Iterable[Location],
+    destination: Location,
+    *,
+    weights: Iterable[float] | None = None,
+    component: str = "model",
+    storage_options: StorageOptions = None,
+) -> Converted:
+    """Writes the mean of one component over several checkpoints, of any formats and layouts. It is never collective.
+
+    The sums are in float64, and the memory that this takes doesn't depend on the size of the model. Tensors that aren't
+    floating-point, and any other values, are those of the last checkpoint. So are the step and the config.
+
+    Args:
+        checkpoints: Paths or `Checkpoint`s.
+        destination: The folder or URL for the new relight checkpoint. It must not hold one already.
+        weights: A number for each checkpoint. They are divided by their sum. By default they are all equal.
+        component: The name of the component to average.
+        storage_options: Credentials and other settings for a bucket.
+
+    Returns:
+        A `Converted`.
+
+    Raises:
+        StateMismatchError: The checkpoints differ in their tensors' names, shapes or dtypes. The message lists those.
+
+    Example:
+        with relight.Checkpointer("runs/averaged", {"model": model}) as checkpointer:
+            for step in range(1, 6):
+                train_on(dataset[step])
+                checkpointer.save(step)
+
+        relight.average(relight.list_checkpoints("runs/averaged")[-3:], "mean")
+        relight.restore({"model": model}, "mean")
+    """
+    if isinstance(checkpoints, str | os.PathLike):
+        raise TypeError("average takes a list of checkpoints, such as relight.list_checkpoints(run)[-5:]")
+    sources = [open_source(checkpoint, storage_options) for checkpoint in checkpoints]
+    if not sources:
+        raise ValueError("there are no checkpoints to average")
+    mean = _MeanSource(sources, _checked_weights(weights, len(sources)), component)
+    folder = locate(destination, storage_options)
+    if commits.is_checkpoint(folder):
+        raise RunConflictError(f"{folder} holds a checkpoint, so nothing was written. Name a new folder.")
+
+    last = sources[-1]
+    label = label_of(last, step=last.step, epoch=last.epoch, metrics={}, partial=False)
+    request = SaveRequest(components=mean.contents(), label=label, is_live=False, source=mean)
+    saver = Saver(SaveSettings())
+    saver.save(request, SingleFolder(folder), World(collective=False).meet("average"))
+    for note in mean.notes:
+        warnings.warn(note, CheckpointWarning, stacklevel=2)
+    return Converted(folder.location, "relight", saver.costs.last.bytes, tuple(mean.notes))
+
+
+def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:
+    if weights is None:
+        return [1.0] * count
+    given = [weight.item() if isinstance(weight, torch.Tensor) else weight for weight in weights]
+    if len(given) != count:
+        raise ValueError(f"there are {count} checkpoints, but {len(given)} weights")
+    if not all(isinstance(weight, numbers.Real) and math.isfinite(weight) for weight in given) or not sum(given):
+        raise ValueError(f"weights must be finite numbers whose sum isn't 0, not {given}")
+    return [float(weight) for weight in given]
+
+
+class _MeanTensor(StoredTensor):
+    """The mean of one tensor from each checkpoint. It is in no file, so only its `_MeanSource` can read it."""
+
+    def __init__(self, terms: Sequence[StoredTensor]) -> None:
+        self.terms = terms
+        self.dtype = terms[-1].dtype
+        self.shape = terms[-1].shape
+
+    def boxes(self) -> Sequence[Box]:
+        return [Box.whole(self.shape)]
+
+    def pieces(self, box: Box) -> Sequence[Piece]:
+        raise AssertionError("a mean is computed, and lies in no file")
+
+
+class _MeanSource(Source):
+    """A checkpoint of one component, whose floating-point tensors are computed from other checkpoints on demand."""
+
+    format = "relight"
+
+    def __init__(self, sources: Sequence[Source], weights: Sequence[float], component: str) -> None:
+        super().__init__()
+        self.path = "the average"
+        self.components = (component,)
+        self._sources = sources
+        self._weights = weights
+        trees = [_component_of(source, component) for source in sources]
+        if differing := [path for tree in trees for path in per_rank_paths({component: tree})]:
+            self.notes = [f"These differed between ranks, and are rank 0's: {shorten(dict.fromkeys(differing))}."]
+
+        terms = _match([_tensors_in(tree, component) for tree in trees], [source.path for source in sources])
+        means = {id(each[-1]): _MeanTensor(each) for each in terms if _is_averaged(each[-1])}
+        self._tree = map_tree(lambda value: means.get(id(value), value), trees[-1])
+
+    def tree(self, component: str, rank: int | None = None) -> Any:
+        return self._tree
+
+    def damage(self) -> Iterator[Damage]:
+        for source in self._sources:
+            yield from source.damage()
+
+    def fill(self, requests: Sequence[Request]) -> None:
+        self._sources[-1].fill([request for request in requests if not isinstance(request.stored, _MeanTensor)])
+        batch: list[Request] = []
+        size = 0
+        for stored, box, target in requests:
+            for slab in slabs(box, _BATCH) if isinstance(stored, _MeanTensor) else ():
+                if size + slab.numel > _BATCH:
+                    self._sum(batch)
+                    batch = []
+                    size = 0
+                batch.append(Request(stored, slab, target[slab.slices(box)]))
+                size += slab.numel
+        self._sum(batch)
+
+    def finish(self) -> None:
+        for source in self._sources:
+            source.finish()
+
+    def _sum(self, batch: Sequence[Request]) -> None:
+        sums = [_wide_zeros(request) for request in batch]
+        terms = [_wide_zeros(request) for request in batch]
+        for number, (source, weight) in enumerate(zip(self._sources, self._weights, strict=True)):
+            if weight == 0:  # Its NaN would otherwise spread.
+                continue
+            reads = []
+            for (mean, box, _), term in zip(batch, terms, strict=True):
+                assert isinstance(mean, _MeanTensor)
+                reads.append(Request(mean.terms[number], box, term))
+            source.fill(reads)
+            for total, term in zip(sums, terms, strict=True):
+                total += term.mul_(weight)
+        for request, total in zip(batch, sums, strict=True):
+            request.target.copy_(total.div_(sum(self._weights)))
+
+
+def _wide_zeros(request: Request) -> torch.Tensor:
+    dtype = torch.complex128 if request.stored.dtype.is_complex else torch.float64
+    return torch.zeros(request.box.size, dtype=dtype, device="cpu")
+
+
+def _is_averaged(tensor: StoredTensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def _component_of(source: Source, component: str) -> Any:
+    if component not in source.components:
+        raise StateMismatchError(
+            f"{source.path} has no component {component!r}; it has {shorten(source.components)}. Pass component=."
+        )
+    return source.tree(component)
+
+
+def _tensors_in(tree: Any, component: str) -> dict[str, StoredTensor]:
+    tensors = {}
+    for path, value in walk(tree, component):
+        if isinstance(value, Node) and value.kind in _NOT_ELEMENTWISE:
+            raise UnsupportedValueError(f"{path} is a {value.name} tensor, which can't be averaged. Make it dense.")
+        if isinstance(value, StoredTensor):
+            tensors[path] = value
+    return tensors
+
+
+def _match(found: Sequence[dict[str, StoredTensor]], paths: Sequence[str]) -> list[list[StoredTensor]]:
+    """For each tensor of the last checkpoint, the same tensor in every checkpoint. It raises if they don't match."""
+    # Safetensors files have only one name of a tied weight, so any of its names will do.
+    tied: dict[str, list[str]] = {}
+    for tensors in found:
+        names_by_tensor: dict[int, list[str]] = {}
+        for name, tensor in tensors.items():
+            names_by_tensor.setdefault(id(tensor), []).append(name)
+        for names in names_by_tensor.values():
+            for name in names:
+                tied[name] = [*tied.get(name, []), *names]
+
+    matched: dict[int, list[StoredTensor]] = {}
+    problems = []
+    for name in tied:
+        terms = [next((tensors[alias] for alias in (name, *tied[name]) if alias in tensors), None) for tensors in found]
+        kinds = [_describe(term) for term in terms]
+        if len(set(kinds)) > 1:
+            odd = next(number for number, kind in enumerate(kinds) if kind != kinds[-1])
+            problems.append(f"{name}: {kinds[odd]} in {paths[odd]}, but {kinds[-1]} in {paths[-1]}")
+            continue
+        present = [term for term in terms if term is not None]
+        if matched.setdefault(id(present[-1]), present) != present:
+            problems.append(f"{name}: tied to another tensor in {paths[-1]}, but not in all the others")
+    if problems:
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise StateMismatchError(f"These checkpoints can't be averaged, so nothing was written:{listed}")
+    return list(matched.values())
+
+
+def _describe(tensor: StoredTensor | None) -> str:
+    if tensor is None:
+        return "absent"
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
