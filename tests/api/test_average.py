@@ -48,6 +48,16 @@ def test_a_sharded_checkpoint_averages_with_a_plain_one_into_a_bucket(ranks, tmp
         assert torch.equal(value, ((first[key].double() + second[key].double()) / 2).to(value.dtype))
 
 
+def test_complex_empty_and_scalar_tensors_are_averaged(tmp_path):
+    def tensors(n):
+        return {"scalar": torch.tensor(n), "empty": torch.ones(0, 2), "complex": torch.full((3,), n * 1j)}
+
+    for n in (1.0, 2.0):
+        relight.save({"model": tensors(n)}, tmp_path / str(n))
+    mean = relight.load(relight.average([tmp_path / "1.0", tmp_path / "2.0"], tmp_path / "mean").path)["model"]
+    assert all(torch.equal(mean[key], value) for key, value in tensors(1.5).items())
+
+
 def test_parts_that_do_not_match_are_listed_and_nothing_is_written(tmp_path):
     relight.save({"model": {"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}}, tmp_path / "one")
     relight.save({"model": {"a": torch.ones(3), "b": torch.ones(2).half(), "d": torch.ones(2)}}, tmp_path / "two")

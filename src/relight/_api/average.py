@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -25,7 +26,7 @@ from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Piece, Request, StoredTensor
 from relight._storage import Location, locate
 
-_BATCH = 1 << 21  # elements that each writing thread sums at once
+_BATCH = 1 << 21  # elements that are summed at once
 _NOT_ELEMENTWISE = ("sparse", "quantized", "subclass")  # The mean of their parts isn't their mean.
 
 
@@ -121,6 +122,9 @@ class _MeanSource(Source):
         self.components = (component,)
         self._sources = sources
         self._weights = weights
+        self._mutex = threading.Lock()
+        self._sums = torch.empty(2 * _BATCH, dtype=torch.float64, device="cpu")  # Complex numbers need both halves.
+        self._terms = torch.empty_like(self._sums)
         trees = [_component_of(source, component) for source in sources]
         if differing := [path for tree in trees for path in per_rank_paths({component: tree})]:
             self.notes = [f"These differed between ranks, and are rank 0's: {shorten(dict.fromkeys(differing))}."]
@@ -137,6 +141,10 @@ class _MeanSource(Source):
             yield from source.damage()
 
     def fill(self, requests: Sequence[Request]) -> None:
+        with self._mutex:  # The writer's threads take turns, so that there is only one batch in memory.
+            self._fill(requests)
+
+    def _fill(self, requests: Sequence[Request]) -> None:
         self._sources[-1].fill([request for request in requests if not isinstance(request.stored, _MeanTensor)])
         batch: list[Request] = []
         size = 0
@@ -155,8 +163,8 @@ class _MeanSource(Source):
             source.finish()
 
     def _sum(self, batch: Sequence[Request]) -> None:
-        sums = [_wide_zeros(request) for request in batch]
-        terms = [_wide_zeros(request) for request in batch]
+        sums = [total.zero_() for total in _wide_views(self._sums, batch)]
+        terms = list(_wide_views(self._terms, batch))
         for number, (source, weight) in enumerate(zip(self._sources, self._weights, strict=True)):
             if weight == 0:  # Its NaN would otherwise spread.
                 continue
@@ -171,9 +179,17 @@ class _MeanSource(Source):
             request.target.copy_(total.div_(sum(self._weights)))
 
 
-def _wide_zeros(request: Request) -> torch.Tensor:
-    dtype = torch.complex128 if request.stored.dtype.is_complex else torch.float64
-    return torch.zeros(request.box.size, dtype=dtype, device="cpu")
+def _wide_views(memory: torch.Tensor, batch: Sequence[Request]) -> Iterator[torch.Tensor]:
+    """A part of `memory` for each request, with the size of its box, as float64 or complex128."""
+    start = 0
+    for stored, box, _ in batch:
+        part = memory[start : start + 2 * box.numel]  # An even start keeps complex numbers aligned.
+        if stored.dtype.is_complex:
+            yield part.view(torch.complex128).view(box.size)
+            start += 2 * box.numel
+        else:
+            yield part[: box.numel].view(box.size)
+            start += box.numel + box.numel % 2
 
 
 def _is_averaged(tensor: StoredTensor) -> bool:
