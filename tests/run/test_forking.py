@@ -43,6 +43,15 @@ def test_what_fits_the_parent_is_not_applied_to_the_forks_own_checkpoints(tmp_pa
         wider.resume(**options)
 
 
+def test_a_fork_keeps_the_layers_that_its_script_has_frozen(tmp_path):
+    relight.save(trained_state(), tmp_path / "parent", step=5)
+    model = new_state(1)["model"]
+    model[0].requires_grad_(False)
+    with Checkpointer(tmp_path / "fork", {"model": model}) as checkpointer:
+        assert checkpointer.resume(start_from=tmp_path / "parent").step == 5
+    assert not model[0].weight.requires_grad
+
+
 @pytest.mark.parametrize("broadcast", [False, True])
 def test_ranks_fork_together(ranks, tmp_path, broadcast):
     def job():

@@ -55,8 +55,10 @@ def resume(run: Run, state: MutableMapping[str, Any], request: ResumeRequest, me
     resumed = _resume_own(run, state, request._replace(options=plain), meeting)
     if resumed.source:
         return resumed
+    # A fork may freeze other layers than its parent did, or take only some of its components.
+    for_parent = dataclasses.replace(options, resuming=False)
     report, parent = restore_from(
-        request.start_from, request.storage_options, state, options, request.broadcast, meeting
+        request.start_from, request.storage_options, state, for_parent, request.broadcast, meeting
     )
     return Resumed(report, parent, is_fork=True)
 
