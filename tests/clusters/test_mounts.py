@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import time
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ import torch
 from support.minio import BUCKET, KEY, SECRET
 
 import relight
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ignores fsync")
 
 
 def rclone(minio, place, home, *options):
@@ -73,6 +76,12 @@ def state_at(step):
 
 def count_writes():
     return int(re.search(r"syscw: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+def test_only_a_mount_that_ignores_fsync_is_warned_of(mounted, request):
+    with mounted() as run, warnings.catch_warnings(record=True, action="always") as caught:
+        relight.save({"w": torch.ones(1)}, run)
+    assert any("ignores fsync" in str(each.message) for each in caught) == ("with_cache" in request.node.name)
 
 
 @pytest.mark.parametrize("options", [{}, {"compress": True, "incremental": True, "background": False}], ids=len)

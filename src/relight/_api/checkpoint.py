@@ -61,7 +61,9 @@ class Checkpoint:
     @property
     def config(self) -> Any:
         """The settings that were saved with it, as a dict, or None."""
-        return self._source.config
+        from relight._api.plain_config import without_nodes
+
+        return without_nodes(self._source.config)
 
     def read(self, component: str) -> Any:
         """Reads the state of the `component` with that name, with whole tensors on the CPU."""

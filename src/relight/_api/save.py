@@ -43,7 +43,8 @@ def save(
         step: The number of finished optimizer updates.
         epoch: The epoch to go on in, from 0. If `state` has exactly one loader, the default is that loader's.
         metrics: Names and numbers, or tensors of one element.
-        config: The run's settings, as a dict, Namespace, dataclass or OmegaConf. They are stored as a dict.
+        config: The run's settings, as a dict, a namespace, a dataclass, or an OmegaConf, pydantic, attrs, ConfigDict or
+            transformers config. They are stored as a dict, with classes and functions by name.
         gradients: Whether to save pending gradients, for a save between two updates.
         compress: Whether to compress the files, without loss. Only relight can then open them.
         collective: False saves from this process alone, even with a process group up.

@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from relight._base.boxes import Shape
 from relight._base.errors import CorruptCheckpointError
 
@@ -55,7 +57,7 @@ def parsing(path: str) -> Iterator[None]:
     """
     try:
         yield
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, msgspec.DecodeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise damaged(path, str(error)[:300].rstrip(".")) from error
     except (TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, struct.error) as error:
         raise damaged(path, f"its structure is not what its format requires ({type(error).__name__})") from error

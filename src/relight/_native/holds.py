@@ -110,7 +110,7 @@ class HoldWatcher:
         for name, entry in self._folder.entries().items():
             if entry.is_folder or name.endswith(PENDING):
                 continue
-            with contextlib.suppress(CheckpointNotFoundError, ValueError):
+            with contextlib.suppress(CheckpointNotFoundError, msgspec.DecodeError, ValueError):
                 data = self._folder.read(name, _LONGEST_HOLD)
                 content = msgspec.json.decode(data, type=_Content)
                 seen[data] = self._first_seen.get(data, now)

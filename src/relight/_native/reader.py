@@ -147,7 +147,7 @@ class NativeSource(Source):
     def _decode(self, text: msgspec.Raw, more: dict[str, Any]) -> Any:
         try:
             return tree_codec.decode(msgspec.json.decode(text), DECODERS | more)
-        except (*tree_codec.MALFORMED, RuntimeError) as error:
+        except (*tree_codec.MALFORMED, msgspec.DecodeError, RuntimeError) as error:
             raise schema.corrupt(self.path, f"has a malformed tree ({error!r})") from None
 
 

@@ -204,7 +204,7 @@ def parse(data: bytes | Raw, shape: type[T], path: str) -> T:
     """Decodes JSON as `shape`. Anything that doesn't fit is damage to the file at `path`."""
     try:
         return msgspec.json.decode(data, type=shape)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise corrupt(path, f"is malformed ({error})") from None
 
 

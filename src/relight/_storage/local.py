@@ -3,13 +3,14 @@
 import contextlib
 import os
 import stat
+import warnings
 from collections.abc import Iterable
 
-from relight._base.errors import RunConflictError, StorageError
+from relight._base.errors import CheckpointWarning, RunConflictError, StorageError
 from relight._storage.interface import LOCK, PENDING, Entry, FileReader, FileWriter, Folder, Lock, pending_name
 from relight._storage.local_files import LocalReader, LocalWriter, takes_only_whole_files
 from relight._storage.local_lock import LocalLock
-from relight._storage.system_calls import UNSUPPORTED, fsync, retried, translated
+from relight._storage.system_calls import UNSUPPORTED, fsync, mount_type, retried, translated
 
 _PUBLISH_TRIES = 3
 
@@ -162,6 +163,12 @@ class LocalFolder(Folder):
                 from relight._storage.bucket.lock import BucketLock
 
                 return BucketLock(self, self.path)
+            if mount_type(self.path) == "fuse.rclone":  # It takes any write only with its cache on.
+                message = (
+                    f"{self} is on an rclone mount with a write cache, which ignores fsync and uploads later, in any "
+                    "order. Losing this node can lose every checkpoint. Use the bucket's URL, or --vfs-cache-mode off."
+                )
+                warnings.warn(message, CheckpointWarning, stacklevel=1)
             return retried(LocalLock, self._at(LOCK), self.location)
 
     def _holds(self, name: str, content: bytes | None) -> bool:

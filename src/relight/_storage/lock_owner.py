@@ -50,7 +50,7 @@ class LockRecord(NamedTuple):
         """A record that a full disk or a crash has cut short gives what is left of it."""
         owner, _, rest = data.partition(b"\n")
         details = _Details()
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(msgspec.DecodeError, ValueError):
             details = msgspec.json.decode(rest.partition(b"\n")[0], type=_Details)
         return cls(owner.decode(errors="replace"), details.machine, tuple(details.notes), details.since)
 

@@ -8,7 +8,10 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import ParamSpec, TypeVar
+
+import psutil
 
 from relight._base.errors import CheckpointError, CheckpointNotFoundError, StorageError
 from relight._storage.retry import Backoff
@@ -92,6 +95,18 @@ def is_on_fuse(fd: int) -> bool:
         return False
     status = (ctypes.c_long * 32)()  # This has room for a `struct statfs`, whose first field is the type.
     return bool(_libc().fstatfs(fd, status) == 0 and status[0] == _FUSE)
+
+
+def mount_type(path: str) -> str:
+    """The kind of file system that `path` is on, such as "ext4" or "fuse.rclone". It is empty if that can't be told."""
+    real = Path(path).resolve()
+    try:
+        mounts = psutil.disk_partitions(all=True)
+    except OSError:
+        return ""
+    # Of two mounts at one place, the later hides the earlier.
+    above = [mount for mount in reversed(mounts) if real.is_relative_to(mount.mountpoint)]
+    return str(max(above, key=lambda mount: len(mount.mountpoint)).fstype) if above else ""
 
 
 @functools.cache
