@@ -4,6 +4,7 @@ Freezing layers and then loading is ordinary fine-tuning. So `relight.restore` c
 affects an optimizer that it restores. A resume goes on with the same run, so it puts both back.
 """
 
+import itertools
 import logging
 from typing import NamedTuple
 
@@ -18,10 +19,25 @@ from relight._torch import ddp, fsdp1, optimizers
 
 logger = logging.getLogger("relight")
 
+_SAMPLED_GRADIENTS = 8
+_SAMPLED_ELEMENTS = 4096
+
 
 class _Difference(NamedTuple):
     path: str
     parameter: torch.Tensor
+
+
+def are_zeroed(parameters: list[torch.Tensor]) -> bool:
+    """Whether the gradients look as `zero_grad(set_to_none=False)` leaves them. A save can afford only a sample."""
+    gradients = (parameter.grad for parameter in reversed(parameters) if parameter.grad is not None)
+    samples = []
+    for gradient in itertools.islice(gradients, _SAMPLED_GRADIENTS):
+        is_ordinary = type(gradient) is torch.Tensor and gradient.layout is torch.strided and gradient.is_contiguous()
+        # Reading a value on an accelerator would make the save wait for all the work that is queued there.
+        if is_ordinary and gradient.is_cpu and gradient.numel():
+            samples.append(gradient.view(-1)[:_SAMPLED_ELEMENTS])
+    return bool(samples) and not any(sample.any() for sample in samples)
 
 
 class ParameterFlags:
@@ -39,11 +55,12 @@ class ParameterFlags:
         """Records a parameter whose `requires_grad` was the opposite when it was saved."""
         self._differences.setdefault(id(parameter), _Difference(path, parameter))
 
-    def had_gradients(self, path: str, optimizer: torch.optim.Optimizer, had_any: bool) -> None:
-        """Records whether the saved run kept gradients between steps, or had set them to None."""
+    def had_gradients(self, path: str, optimizer: torch.optim.Optimizer, had_any: bool, were_zeroed: bool) -> None:
+        """Records whether the saved run kept gradients between steps, and if so whether it had zeroed them."""
         if had_any:
             self._had_gradients.update(map(id, optimizers.parameters(optimizer)))
-        else:
+        # A run that left values in them clears them before its next step, and then the live ones do no harm.
+        if were_zeroed or not had_any:
             self._had_no_gradients[path] = optimizer
 
     def settle_freezing(self) -> None:

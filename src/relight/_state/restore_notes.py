@@ -1,6 +1,7 @@
 """What a restore tells the user about the checkpoint as a whole, and not about one value in it."""
 
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from relight._state.findings import Findings
 from relight._state.stored_state import ABSENT, StoredState
 
 _CHILDREN_TO_TRY = 16  # How many entries of each stored component may be suggested for a rename.
+_COUNTER_NAME = re.compile("step|iter|epoch")
 
 
 def advise_on_missing_components(state: Mapping[str, Any], stored: StoredState, findings: Findings) -> None:
@@ -43,7 +45,17 @@ def left_over_components(state: Mapping[str, Any], stored: StoredState) -> list[
     """The stored components from which the live state takes nothing."""
     used = [stored.renames.component(name) + "/" for name in state]
     used += [name + "/" for path in used for name in stored.source.aliases.get(path.partition("/")[0], ())]
-    return [name for name in stored.source.components if not any(path.startswith(name + "/") for path in used)]
+    unused = [name for name in stored.source.components if not any(path.startswith(name + "/") for path in used)]
+    return [name for name in unused if not _is_in_report(name, stored)]
+
+
+def _is_in_report(name: str, stored: StoredState) -> bool:
+    """Whether a component of another tool's file is the counter that `Restored.step` or `Restored.epoch` carries."""
+    source = stored.source
+    if source.can_resume_exactly or not _COUNTER_NAME.search(name):
+        return False
+    value = stored.find(name)
+    return type(value) is int and value == (source.epoch if "epoch" in name else source.step)
 
 
 def _likeliest_path(name: str, live: Any, free: list[str], stored: StoredState) -> str:

@@ -176,6 +176,8 @@ class _ModuleRestore:
         module_checks.compare_freezing(self._anatomy, self._entries, info, path, planner)
         if fsdp1.is_used(self._anatomy):
             module_checks.report_skipped_code(self._anatomy, path, planner)
+        elif self._has_load_logic and self._anatomy.with_foreign_code():
+            module_checks.check_parameters_stay(self._anatomy, path, planner)
 
     def _load(self, planned: dict[str, Thunk]) -> None:
         anatomy = self._anatomy
@@ -256,6 +258,13 @@ class _ModuleRestore:
             stored = stored.first
         if not isinstance(live, torch.Tensor | Sharded) or key.endswith("_extra_state"):
             return self._planner.plan_value(stored, path, like=live, in_place=False)
+        is_scalar = type(live) is torch.Tensor and live.ndim == 0 and not live.is_meta
+        is_vector = is_scalar and isinstance(stored, StoredTensor) and stored.shape == (1,)
+        if is_vector and not self._planner.stored.source.records_classes:
+            # Old versions of torch had no scalars, so its `load_state_dict` takes a vector of one element for one.
+            assert isinstance(live, torch.Tensor)
+            vector = self._planner.plan_tensor(live.unsqueeze(0), stored, path, in_place=in_place)
+            return lambda: vector().squeeze(0)
         return self._planner.plan_tensor(live, stored, path, owner=self._tensors.get(key), in_place=in_place)
 
     def _report_unmatched(self, found: dict[str, Any], missing: list[str], unexpected: list[str]) -> None:

@@ -10,7 +10,7 @@ from relight._base.tree import Node, PerRank
 from relight._state import fingerprints
 from relight._state.adapter_interface import Planner
 from relight._state.stored_state import ABSENT
-from relight._torch import ddp, fsdp1
+from relight._torch import ddp, fsdp1, optimizers
 from relight._torch.wrappers import Anatomy
 
 
@@ -72,6 +72,25 @@ def check_replicas(anatomy: Anatomy, info: dict[str, Any], path: str, planner: P
             f"DDP needs equal parameters on every rank, but the ranks saved different {shorten(differing, 4)}. "
             "Restore into the model before wrapping it, and DDP then takes rank 0's",
         )
+
+
+def check_parameters_stay(anatomy: Anatomy, path: str, planner: Planner) -> None:
+    """Reports the parameters that a module's own loading replaces, while an optimizer goes on with the old ones."""
+    before = dict(anatomy.parameters())
+    graph = planner.graph
+    findings = planner.findings
+
+    def check() -> None:
+        trained = {id(parameter) for optimizer in graph.optimizers for parameter in optimizers.parameters(optimizer)}
+        replaced = trained - {id(parameter) for parameter in anatomy.root.parameters()}
+        keys = [key for key, parameter in before.items() if id(parameter) in replaced]
+        if keys:
+            findings.inexact(
+                f"{path}: its own loading replaced {shorten(keys, 4)}, which the optimizer therefore no longer "
+                "trains. Restore the model, then build the optimizer, and restore that alone"
+            )
+
+    planner.afterwards(check)
 
 
 def report_skipped_code(anatomy: Anatomy, path: str, planner: Planner) -> None:

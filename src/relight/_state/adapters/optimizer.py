@@ -7,7 +7,7 @@ import torch
 from relight._base.boxes import Shape
 from relight._base.tree import Node
 from relight._source.stored_tensors import StoredTensor
-from relight._state import held_values, loaded_classes, read_back, strides
+from relight._state import held_values, loaded_classes, parameter_flags, read_back, strides
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import added_groups, flat_optimizer, hyperparameters, optimizer_attributes, stateful
 from relight._state.adapters.optimizer_shapes import problem_with_state
@@ -67,6 +67,8 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
         "gradients": bool([parameter for parameter in parameters if parameter.grad is not None]),
         "defaults": hyperparameters.storable_defaults(optimizer),
     }
+    if info["gradients"] and parameter_flags.are_zeroed(parameters):
+        info["zeroed"] = True
     if not strides.are_all_row_major(state.values(), parameters):
         _convert_unusual_state(state, parameter_of, info, type(optimizer), path, graph)
     numbers, held = optimizer_attributes.capture(optimizer, raw)
@@ -195,7 +197,7 @@ class _OptimizerRestore:
     def _compare_flags(self, slots: list[ParameterSlot], keys: list[Key | None]) -> None:
         flags = self._planner.flags
         if isinstance(self._info.get("gradients"), bool):
-            flags.had_gradients(self._path, self._optimizer, self._info["gradients"])
+            flags.had_gradients(self._path, self._optimizer, self._info["gradients"], "zeroed" in self._info)
         if isinstance(self._info.get("frozen"), list):
             frozen = {key for key in self._info["frozen"] if isinstance(key, str | int)}
             for slot, key in zip(slots, keys, strict=True):
@@ -237,7 +239,9 @@ class _OptimizerRestore:
         for number, (slot, key) in enumerate(zip(slots, keys, strict=True)):
             path = f"{self._path}/state/{slot.key(number, self._owner)}"
             if key is None:
-                findings.absent(path)
+                # Another tool may leave frozen parameters out of its groups, as DeepSpeed does. They have no state.
+                if self._info or slot.parameter.requires_grad:
+                    findings.absent(path)
                 continue
             stored = self._stored["state"].get(key)
             problem = problem_with_state(stored, self._stored_shapes.get(key), slot.shape, is_torchs)

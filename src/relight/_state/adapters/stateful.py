@@ -5,6 +5,7 @@ being planned. It raises `StateMismatchError` if the object can't take that stat
 the reasons why the resume will be inexact.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -12,14 +13,16 @@ import torch
 from relight._base.errors import StateMismatchError
 from relight._base.tree import Node, map_tree
 from relight._base.tree_codec import MALFORMED, refuse
-from relight._state import read_back, strides, values
+from relight._state import deferred_loads, read_back, strides, values
 from relight._state.adapter_interface import PlannedStateDict, Planner
 from relight._state.component_graph import ComponentGraph
+from relight._state.deferred_loads import Attributes
 from relight._state.read_back import Survey
 from relight._state.thunks import Action, do_nothing
 from relight._torch import engines, tensors
 
 _ROOM_FOR_PARAMETERS = 64 << 20  # The bytes of an object's parameters that are copied before it loads, to be safe.
+_VERSION = re.compile(r"(?<![a-z])version_*$")  # An entry that names a layout, and is never meant to be loaded.
 
 
 class _Verdict(NamedTuple):
@@ -96,8 +99,10 @@ def plan_load(live: Any, current: Any, stored: Any, path: str, planner: Planner)
         return lambda: live.load_state_dict(planned.build())
 
     def load() -> None:
+        earlier = read_back.survey(current) if hasattr(live, "__iter__") else {}
+        before = deferred_loads.attributes_of(live)
         given = _load_and_mend(live, planned)
-        lost = _not_held(live, given, _has_other_keys(stored, current))
+        lost = _not_held(live, given, earlier, before, _has_other_keys(stored, current))
         if lost:
             planner.findings.inexact(read_back.wording(path, lost))
 
@@ -125,14 +130,26 @@ def _load_and_mend(live: Any, planned: PlannedStateDict) -> Survey:
     return given
 
 
-def _not_held(live: Any, given: Survey, is_migration: bool) -> list[str]:
-    """The paths of the given values that the object evidently doesn't hold now."""
+def _not_held(live: Any, given: Survey, earlier: Survey, before: Attributes, is_migration: bool) -> list[str]:
+    """The paths of the given values that the object evidently doesn't hold now.
+
+    `earlier` and `before` are the state dict of an object that iterates, and any object's attributes, before loading.
+    """
+    after = deferred_loads.attributes_of(live)
     held = read_back.survey(live.state_dict())
-    lost = [path for path in read_back.lost(given, held) if not path.endswith("version")]
+    lost = [path for path in read_back.lost(given, held) if not _VERSION.search(path)]
+    lost = deferred_loads.still_unexplained(lost, given, before, after)
     # An object that converts an older layout changes its entries on purpose, and one that iterates may put off loading
     # until it next does. Neither has a reason to change a tensor that it keeps.
     if is_migration or hasattr(live, "__iter__"):
-        lost = [path for path in lost if path in held and isinstance(given[path], bytes) and _holds_data(live)]
+        taken_count = len(read_back.lost(held, earlier))
+
+        def is_evident(path: str) -> bool:
+            if isinstance(given[path], bytes):
+                return _holds_data(live)
+            return not is_migration and not deferred_loads.may_be_waiting(given[path], taken_count, before, after)
+
+        lost = [path for path in lost if path in held and is_evident(path)]
     if not lost:
         return []
     # What differs each time that it is asked for, such as a clock, says nothing.
