@@ -147,3 +147,14 @@ def test_an_optimizer_may_hold_the_frozen_parameters_that_deepspeed_dropped(requ
     run["optimizer"].param_groups[0]["params"].insert(0, run["model"].fixed.weight)
     assert relight.restore(run, request.config.rootpath / "tests/foreign/deepspeed-saves/1-fp32-2").missing == []
     assert run["optimizer"].state[run["model"].gain]["step"] == 3
+
+
+def test_a_hook_that_changes_another_layer_is_reported(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].register_load_state_dict_post_hook(lambda *_: (model[0].bias.data.zero_(), None)[1])
+        return {"model": model}
+
+    relight.save(build(), tmp_path)
+    restored = relight.restore(build(), tmp_path)
+    assert not restored.exact and "0.bias" in restored.notes[0]

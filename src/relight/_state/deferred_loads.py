@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from relight._state.read_back import Survey
+from relight._state.read_back import Digests
 from relight._torch import tensors
 
 # Each number and string that an object holds, and the identity of anything else, by the keys that lead to it.
@@ -40,7 +40,7 @@ def attributes_of(live: Any) -> Attributes:
     return found
 
 
-def still_unexplained(lost: list[str], given: Survey, before: Attributes, after: Attributes) -> list[str]:
+def still_unexplained(lost: list[str], given: Digests, before: Attributes, after: Attributes) -> list[str]:
     """The lost paths, less those whose values have newly appeared in the object under the same key."""
     appeared = [(str(keys[-1]), value) for keys, value in _changes(before, after).items() if len(keys) > 1]
     return [path for path in lost if (path.rpartition("/")[2], given[path]) not in appeared]

@@ -1,6 +1,6 @@
 """Checks that a component holds what it was given, after code that isn't ours has loaded it.
 
-A `Survey` describes a state dict at one moment, with a digest in place of each tensor. One is taken of what is about
+A `Digests` describes a state dict at one moment, with a digest in place of each tensor. One is taken of what is about
 to be loaded, and another of what the component says afterwards.
 """
 
@@ -21,15 +21,15 @@ from relight._torch import tensors
 from relight._torch.sharding import Sharded, as_sharded
 
 # For each path, something that is equal only if the values are. A digest of a tensor or an array is `bytes`.
-Survey = dict[str, Any]
+Digests = dict[str, Any]
 
 _SCALARS = frozenset({int, float, str, bool, type(None)})
 _NOT_A_NUMBER = object()
 
 
-def survey(state: Any) -> Survey:
+def digests_of(state: Any) -> Digests:
     """Describes the data in `state`, whatever its containers. It leaves out other objects, such as functions."""
-    found: Survey = {}
+    found: Digests = {}
     parts: list[tuple[str, torch.Tensor]] = []
     _visit(state, "", found, parts, 0)
     digests = content_digests([part for _, part in parts]) if parts else []
@@ -38,7 +38,7 @@ def survey(state: Any) -> Survey:
     return found
 
 
-def lost(given: Survey, held: Survey) -> list[str]:
+def lost(given: Digests, held: Digests) -> list[str]:
     """The paths of the given values that aren't held."""
     return [path for path, value in given.items() if path not in held or held[path] != value]
 
@@ -66,7 +66,7 @@ def dense_parts(tensor: torch.Tensor | Sharded) -> list[torch.Tensor]:
     return [tensors.as_bits(tensor.detach().as_subclass(torch.Tensor))]
 
 
-def _visit(value: Any, path: str, found: Survey, parts: list[tuple[str, torch.Tensor]], depth: int) -> None:
+def _visit(value: Any, path: str, found: Digests, parts: list[tuple[str, torch.Tensor]], depth: int) -> None:
     if _is_one_number(value):  # Loading often turns a number into a tensor, or the other way round.
         value = value.item()
     if type(value) in _SCALARS or isinstance(value, enum.Enum | set | frozenset | bytes | complex):

@@ -307,10 +307,10 @@ class ValuePlanner:
 
     def _build(self, node: Node, state: Any, cls: type | None, path: str) -> Any:
         is_subclass = node.kind == "subclass" and cls is not None
-        stored = read_back.survey(state["tensors"]) if is_subclass else {}
+        stored = read_back.digests_of(state["tensors"]) if is_subclass else {}
         value = values.build(Node(node.kind, node.name, state, node.info), cls, self.stored.source.path)
         if is_subclass and tensors.has_inner(value):
-            lost = read_back.lost(stored, read_back.survey(tensors.take_apart(value, path).state["tensors"]))
+            lost = read_back.lost(stored, read_back.digests_of(tensors.take_apart(value, path).state["tensors"]))
             if lost:
                 self.findings.inexact(f"{path}: {node.name}.__tensor_unflatten__ changed or never took {lost[0]}")
         return value

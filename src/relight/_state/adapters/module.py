@@ -183,8 +183,9 @@ class _ModuleRestore:
         anatomy = self._anatomy
         state: Any = collections.OrderedDict((self._raw_keys[key], thunk()) for key, thunk in planned.items())
         is_fsdp1 = fsdp1.is_used(anatomy)
-        foreign = anatomy.with_foreign_code() if self._has_load_logic or is_fsdp1 else ()
-        given = self._survey(state, foreign)
+        # All of the module is read back, since a hook on one layer can reach any other.
+        has_foreign_code = (self._has_load_logic or is_fsdp1) and bool(anatomy.with_foreign_code())
+        given = self._describe(state) if has_foreign_code else {}
         is_migration = False
         if is_fsdp1:
             fsdp1.finish_loading(anatomy, state)
@@ -195,20 +196,17 @@ class _ModuleRestore:
             load_leniently(anatomy.root, state)
         if self._planner.replaces_tensors():
             anatomy.repad()
-        if not foreign:
+        if not has_foreign_code:
             return
-        lost = [] if is_migration else read_back.lost(given, self._survey(_raw_state_dict(anatomy), foreign))
+        lost = [] if is_migration else read_back.lost(given, self._describe(_raw_state_dict(anatomy)))
         if lost:
             self._planner.findings.inexact(read_back.wording(self._path, lost))
         tensors = dict(anatomy.buffers(persistent=True)) | dict(anatomy.parameters())
         module_checks.report_left_on_meta(tensors, self._frozen, self._path, self._planner)
 
-    def _survey(self, state: dict[str, Any], prefixes: tuple[str, ...]) -> read_back.Survey:
-        """Surveys the entries of a raw state dict that belong to the modules with these prefixes."""
-        if not prefixes:
-            return {}
-        clean = {self._anatomy.clean(key): value for key, value in state.items()}
-        return read_back.survey({key: value for key, value in clean.items() if key.startswith(prefixes)})
+    def _describe(self, state: dict[str, Any]) -> read_back.Digests:
+        """The digests of a raw state dict, under its clean keys."""
+        return read_back.digests_of({self._anatomy.clean(key): value for key, value in state.items()})
 
     def _match(self) -> _Match:
         checkpoint = self._planner.stored

@@ -216,10 +216,10 @@ class _OptimizerRestore:
             state_dict["param_groups"].append(group_settings() | {"params": list(range(start, stop))})
             start = stop
         has_foreign_loading = optimizers.has_foreign_loading(self._optimizer)
-        stored = read_back.survey(state_dict) if has_foreign_loading else {}
+        stored = read_back.digests_of(state_dict) if has_foreign_loading else {}
         optimizers.load_state_dict(self._optimizer, state_dict)
         if has_foreign_loading:
-            held = read_back.survey(optimizers.state_dict(self._optimizer))
+            held = read_back.digests_of(optimizers.state_dict(self._optimizer))
             # An entry that is gone has been converted from an older layout, unless nothing has taken its place.
             is_migration = bool(held.keys() - stored.keys())
             lost = [path for path in read_back.lost(stored, held) if path in held or not is_migration]

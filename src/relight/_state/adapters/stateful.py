@@ -17,7 +17,7 @@ from relight._state import deferred_loads, read_back, strides, values
 from relight._state.adapter_interface import PlannedStateDict, Planner
 from relight._state.component_graph import ComponentGraph
 from relight._state.deferred_loads import Attributes
-from relight._state.read_back import Survey
+from relight._state.read_back import Digests
 from relight._state.thunks import Action, do_nothing
 from relight._torch import engines, tensors
 
@@ -99,7 +99,7 @@ def plan_load(live: Any, current: Any, stored: Any, path: str, planner: Planner)
         return lambda: live.load_state_dict(planned.build())
 
     def load() -> None:
-        earlier = read_back.survey(current) if hasattr(live, "__iter__") else {}
+        earlier = read_back.digests_of(current) if hasattr(live, "__iter__") else {}
         before = deferred_loads.attributes_of(live)
         given = _load_and_mend(live, planned)
         lost = _not_held(live, given, earlier, before, _has_other_keys(stored, current))
@@ -109,20 +109,20 @@ def plan_load(live: Any, current: Any, stored: Any, path: str, planner: Planner)
     return load
 
 
-def _load_and_mend(live: Any, planned: PlannedStateDict) -> Survey:
-    """Loads the planned state, and returns a survey of it.
+def _load_and_mend(live: Any, planned: PlannedStateDict) -> Digests:
+    """Loads the planned state, and returns its digests.
 
     An object is given its own parameters, already filled, so that they keep their identity even if it assigns them.
     If it turns out to clear them before it copies, it is loaded again from copies.
     """
     state = planned.build()
-    given = read_back.survey(state)
+    given = read_back.digests_of(state)
     own = [tensor for tensor in planned.filled_in_place if tensors.is_dense(tensor) and _is_parameter(tensor)]
     if sum(tensor.nbytes for tensor in own) > _ROOM_FOR_PARAMETERS:
         own = []
     copies = {id(tensor): tensor.detach().clone() for tensor in own}
     live.load_state_dict(state)
-    spoiled = {id(tensor) for tensor in own if read_back.survey(tensor) != read_back.survey(copies[id(tensor)])}
+    spoiled = {id(tensor) for tensor in own if read_back.digests_of(tensor) != read_back.digests_of(copies[id(tensor)])}
     if spoiled:
         live.load_state_dict(
             map_tree(lambda value: copies[id(value)] if id(value) in spoiled else value, planned.build())
@@ -130,13 +130,13 @@ def _load_and_mend(live: Any, planned: PlannedStateDict) -> Survey:
     return given
 
 
-def _not_held(live: Any, given: Survey, earlier: Survey, before: Attributes, is_migration: bool) -> list[str]:
+def _not_held(live: Any, given: Digests, earlier: Digests, before: Attributes, is_migration: bool) -> list[str]:
     """The paths of the given values that the object evidently doesn't hold now.
 
     `earlier` and `before` are the state dict of an object that iterates, and any object's attributes, before loading.
     """
     after = deferred_loads.attributes_of(live)
-    held = read_back.survey(live.state_dict())
+    held = read_back.digests_of(live.state_dict())
     lost = [path for path in read_back.lost(given, held) if not _VERSION.search(path)]
     lost = deferred_loads.still_unexplained(lost, given, before, after)
     # An object that converts an older layout changes its entries on purpose, and one that iterates may put off loading
@@ -153,7 +153,7 @@ def _not_held(live: Any, given: Survey, earlier: Survey, before: Attributes, is_
     if not lost:
         return []
     # What differs each time that it is asked for, such as a clock, says nothing.
-    again = read_back.survey(live.state_dict())
+    again = read_back.digests_of(live.state_dict())
     return [path for path in lost if again.get(path) == held.get(path)]
 
 
