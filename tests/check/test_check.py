@@ -164,7 +164,12 @@ LOSSES = {
         "ema",
         "ema.updates",
     ),
-    "a load that drops a key": ({"vars(self).update(state)": "self.shadow = state['shadow']"}, 4, "ema", "ema/updates"),
+    "a load that drops a key": (
+        {"vars(self).update(state)": "self.shadow = state['shadow']"},
+        4,
+        "ema",
+        "took updates",
+    ),
     "a plain loader": ({LOADER: PLAIN, ', "loader": loader': ""}, 4, "model", "plain torch DataLoader"),
     "a batch drawn ahead": (
         {"# set up": "ahead = torch.randn(4, 4)", "# train": "x = x + ahead; ahead = torch.randn(4, 4)"},

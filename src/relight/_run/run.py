@@ -218,7 +218,9 @@ class Run:
             except RunConflictError:
                 self.release()
                 raise
-            self.adopt(newest, self._lineage)
+            # Each rank has made up a name for this start, and rank 0's is the one that counts.
+            agreed = meeting.ask_first(lambda: msgspec.msgpack.encode(self._lineage))
+            self.adopt(newest, msgspec.msgpack.decode(agreed, type=Lineage))
         return self.find_leaders(meeting)
 
     def _refuse_another_run(self, by_leader: dict[int, Holdings], newest: int) -> None:
