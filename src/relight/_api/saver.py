@@ -19,7 +19,7 @@ from relight._native.commits import Commit
 from relight._native.committer import Destination, Label, commit
 from relight._native.file_writer import EarlierFile
 from relight._native.reader import NativeSource
-from relight._native.snapshot import Overlap
+from relight._native.snapshot import ArenaSupplier, Overlap
 from relight._native.stager import SaveSettings, Staged, Stager
 from relight._ranks.world import Meeting
 from relight._source.source import Source
@@ -41,6 +41,8 @@ class SaveRequest:
         only: The components of a partial checkpoint, or None for all. It needs `is_live`.
         gradients: Whether to save pending gradients. It needs `is_live`.
         source: The checkpoint to read from, if `components` holds tensors that are still stored.
+        arena_for: Supplies the memory for this save's snapshot, in place of the `Saver`'s own. It is called on the
+            training thread, after the target's `reserve`.
         began: When training started to wait for this save, by `time.perf_counter`.
     """
 
@@ -50,6 +52,7 @@ class SaveRequest:
     only: Collection[str] | None = None
     gradients: bool = False
     source: Source | None = None
+    arena_for: ArenaSupplier | None = None
     began: float = dataclasses.field(default_factory=time.perf_counter)
 
 
@@ -145,7 +148,7 @@ class Saver:
             captured = self._capture(request, meeting)
             destination = target.reserve(request.label, meeting)
             try:
-                staged = stager.stage(captured, meeting, destination.leaders, request.source)
+                staged = stager.stage(captured, meeting, destination.leaders, request.source, request.arena_for)
                 write = _Write(staged, request.label, target, destination, meeting)
                 if staged.is_snapshot:
                     task = self._queue_write(write, stager, request.began)

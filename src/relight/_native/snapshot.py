@@ -3,6 +3,7 @@
 Page faults, not copying, are what make a snapshot slow, and an arena that is reused takes none.
 """
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -11,66 +12,90 @@ import torch
 
 from relight._base.checksums import BLOCK_SIZE
 from relight._base.errors import CheckpointError
-from relight._base.memory import allocate, round_up
+from relight._base.memory import round_up
 from relight._native.file_packer import PackedFile
 from relight._torch import devices
 
 
 class Arena:
-    """Host memory that holds the bytes of a rank's data files, one after another. It is a `Payload`.
+    """Host memory that holds the bytes of a rank's data files. It is a `Payload`.
 
-    The training thread fills it, and the writing threads then read it. Its `Stager` keeps the two from overlapping.
+    The training thread fills it, and the writing threads then read it. Whoever hands it to a save must not hand it to
+    another until the first has been written.
+
+    Args:
+        buffers: Page-aligned, writable memory: a buffer for each file, in the files' order, or a single one for all.
+        on: The devices that will copy into it. It is pinned for them here, once.
     """
 
     window = BLOCK_SIZE
     threads = None
 
-    def __init__(self, size: int, on: Collection[torch.device]) -> None:
-        self._memory = allocate(size)
+    def __init__(self, buffers: Sequence[memoryview], on: Collection[torch.device]) -> None:
+        self._buffers = list(buffers)
         self._files: Sequence[PackedFile] = ()
-        self._starts: dict[PackedFile, int] = {}
+        self._places: dict[PackedFile, memoryview] = {}
         self._views: list[torch.Tensor] = []
-        unpin = devices.pin(self._memory, on)
-        finalizer = weakref.finalize(self, _release, unpin, self._memory)
-        finalizer.atexit = False  # At exit a save may still be reading it.
+        unpins = [devices.pin(buffer, on) for buffer in buffers]
+        self._unpin = weakref.finalize(self, _release, unpins, self._buffers)
+        self._unpin.atexit = False  # At exit a save may still be reading it.
 
     @staticmethod
     def size_for(files: Sequence[PackedFile]) -> int:
+        """How large a single buffer for all of `files` has to be."""
         return sum(round_up(file.size) for file in files)
 
     def holds(self, files: Sequence[PackedFile]) -> bool:
-        return self.size_for(files) <= len(self._memory)
+        if len(self._buffers) == len(files):
+            return all(file.size <= len(buffer) for file, buffer in zip(files, self._buffers, strict=True))
+        return len(self._buffers) == 1 and self.size_for(files) <= len(self._buffers[0])
 
     def views(self, files: Sequence[PackedFile], parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For each part, a tensor of its dtype and shape that lies where its file wants it."""
         if files is not self._files:
             self._files = ()  # If this is interrupted, the next call must start again.
-            self._starts = {}
+            self._places = dict(zip(files, self._divide_among(files), strict=True))
             views = list(parts)
-            start = 0
             with torch.inference_mode(False):
-                flat = torch.frombuffer(self._memory, dtype=torch.uint8)
-                for file in files:
-                    self._starts[file] = start
-                    self._memory[start : start + len(file.header)] = file.header
+                for file, memory in self._places.items():
+                    memory[: len(file.header)] = file.header
+                    flat = torch.frombuffer(memory, dtype=torch.uint8)
                     for part, position, size, _ in file.slots:
-                        place = flat[start + position : start + position + size]
-                        views[part] = place.view(parts[part].dtype).view(parts[part].shape)
-                    start += round_up(file.size)
+                        views[part] = flat[position : position + size].view(parts[part].dtype).view(parts[part].shape)
             self._views = views
             self._files = files
         return self._views
 
     def read(self, file: PackedFile, start: int, stop: int, thread: int) -> memoryview:
-        return self._memory[self._starts[file] + start : self._starts[file] + stop]
+        return self._places[file][start:stop]
 
     def finish(self) -> None:
         pass
 
+    def close(self) -> None:
+        """Unpins the buffers and lets go of them, so that their owner can unmap them. Dropping the arena does too."""
+        self._unpin()
+        self._buffers = []
+        self._files = ()
+        self._places = {}
+        self._views = []
 
-def _release(unpin: Callable[[], None], memory: memoryview) -> None:
-    """`memory` is passed only so that it stays alive until it has been unpinned."""
-    unpin()
+    def _divide_among(self, files: Sequence[PackedFile]) -> list[memoryview]:
+        if len(self._buffers) == len(files):
+            return self._buffers
+        [memory] = self._buffers
+        starts = itertools.accumulate((round_up(file.size) for file in files), initial=0)
+        return [memory[start:stop] for start, stop in itertools.pairwise(starts)]
+
+
+# Gives a save the arena for its files, whose tensors are on those devices. With None, the save takes no snapshot.
+ArenaSupplier = Callable[[Sequence[PackedFile], Collection[torch.device]], Arena | None]
+
+
+def _release(unpins: list[Callable[[], None]], buffers: list[memoryview]) -> None:
+    """`buffers` is passed only so that they stay alive until they have been unpinned."""
+    for unpin in unpins:
+        unpin()
 
 
 class SnapshotCopy:

@@ -10,6 +10,7 @@ import torch
 
 from relight._base.available_memory import available_memory
 from relight._base.errors import CheckpointWarning
+from relight._base.memory import allocate
 from relight._native import partitioner
 from relight._native.agreement import Agreement
 from relight._native.file_packer import PackedFile, pack
@@ -17,7 +18,7 @@ from relight._native.file_writer import Payload
 from relight._native.health import HealthCheck
 from relight._native.partitioner import Part
 from relight._native.schema import Holders, Layout
-from relight._native.snapshot import Arena, Overlap, SnapshotCopy
+from relight._native.snapshot import Arena, ArenaSupplier, Overlap, SnapshotCopy
 from relight._native.streamed_payload import StreamedPayload
 from relight._ranks.world import Meeting
 from relight._source.source import Source
@@ -68,6 +69,11 @@ class _Packing(NamedTuple):
     health: HealthCheck
     on_host: bool
 
+    def devices_of(self, tensors: list[torch.Tensor]) -> set[torch.device]:
+        if self.on_host:
+            return {torch.device("cpu")}
+        return {tensor.device for tensor in tensors}
+
 
 class Stager:
     """Gets captured state ready to be written. It owns the arena that holds the snapshot.
@@ -83,9 +89,14 @@ class Stager:
         self._arena: Arena | None = None
 
     def stage(
-        self, captured: Captured, meeting: Meeting, leaders: Sequence[int], source: Source | None = None
+        self,
+        captured: Captured,
+        meeting: Meeting,
+        leaders: Sequence[int],
+        source: Source | None = None,
+        arena_for: ArenaSupplier | None = None,
     ) -> Staged:
-        """Collective. `source` reads those of the captured tensors that are still in another checkpoint."""
+        """Collective. `source` and `arena_for` are those of the `SaveRequest`."""
         rank = meeting.world.rank
         same_folder = {other for other, leader in enumerate(leaders) if leader == leaders[rank]}
         holders, layout = self._agreement.reach(captured, meeting, leaders)
@@ -100,7 +111,9 @@ class Stager:
 
         payload: Payload
         overlap = None
-        if self._settings.snapshot and (arena := self._arena_for(packing.files, tensors)):
+        if arena_for is None and self._settings.snapshot:
+            arena_for = self._arena_for
+        if arena_for and (arena := arena_for(packing.files, packing.devices_of(tensors))):
             payload = arena
             overlap = self._take_snapshot(arena, captured, packing, tensors)
         else:
@@ -130,14 +143,14 @@ class Stager:
             self._packing = _Packing(key, parts, files, HealthCheck(captured, parts, files), on_host)
         return self._packing
 
-    def _arena_for(self, files: list[PackedFile], tensors: list[torch.Tensor]) -> Arena | None:
+    def _arena_for(self, files: Sequence[PackedFile], on: Collection[torch.device]) -> Arena | None:
         """An arena that is large enough, or None, with a warning, if there isn't the memory for one."""
         if self._arena is None or not self._arena.holds(files):
             self._arena = None  # The old one goes first, so that there are never two.
             size = Arena.size_for(files)
             with contextlib.suppress(MemoryError, OSError):
                 if size <= _ALWAYS_FITS or size <= available_memory():
-                    self._arena = Arena(size, {tensor.device for tensor in tensors})
+                    self._arena = Arena([allocate(size)], on)
             if self._arena is None:
                 message = (
                     f"A snapshot of {size / 1e6:,.0f} MB doesn't fit in memory, so training waits while the state is "
