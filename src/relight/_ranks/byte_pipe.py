@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from relight._base.errors import RankError
 from relight._ranks.world import Meeting
-from relight._torch.group_stores import prefixed
+from relight._torch.group_stores import cloned, prefixed
 
 _TAG = 0  # Gloo pairs a send with a receive by this number. We have only one kind of message.
 _FAILED = -1  # Rank 0 sends this in place of a length.
@@ -26,9 +26,10 @@ class BytePipe:
     def __init__(self, meeting: Meeting) -> None:
         world = meeting.world
         self._meeting = meeting
-        store = prefixed(world.store, f"{meeting.key}/pipe/{meeting.round}")
         timeout = datetime.timedelta(seconds=world.timeout)
         with self._reaching("another rank"):
+            # Gloo blocks its connection to the store until the other ranks have come.
+            store = prefixed(cloned(world.store), f"{meeting.key}/pipe/{meeting.round}")
             self._group: Any = dist.ProcessGroupGloo(store, world.rank, world.size, timeout)
 
     def send(self, data: torch.Tensor | None, rank: int) -> None:

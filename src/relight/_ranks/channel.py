@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from relight._base import processes
 from relight._base.errors import RankError
 from relight._ranks.wording import describe_absence
-from relight._torch.group_stores import Store, prefixed
+from relight._torch.group_stores import Connection, prefixed
 
 # The limits of a pause between two looks at the store, in seconds.
 _SHORTEST_PAUSE = 0.0002
@@ -33,7 +33,8 @@ class Channel:
     Only the thread that calls `World.meet` changes a channel. Any thread may use `store`, `poll` and `neighbours`.
 
     Attributes:
-        store: The group's store, under a prefix that keeps our keys apart from torch's.
+        store: Our connection to the group's store, under a prefix that keeps our keys apart from torch's. Our threads
+            share it, so a call that blocks needs a clone of it.
         rank: This process's rank within the group.
         size: The number of ranks in the group.
         neighbours: The `processes.identity` of the ranks just before and after this one, if they run on this host.
@@ -41,8 +42,9 @@ class Channel:
         missed: The purposes of the meetings that have failed to begin since the ranks last met.
     """
 
-    def __init__(self, store: Store, rank: int, size: int, session: str | None = None) -> None:
-        self.store = prefixed(store, "relight")
+    def __init__(self, connection: Connection, rank: int, size: int, session: str | None = None) -> None:
+        self._connection = connection
+        self.store = prefixed(connection.store, "relight")
         self.rank = rank
         self.size = size
         self.neighbours: dict[int, str] = {}

@@ -6,6 +6,7 @@ A round has these keys, under the prefix `<meeting>/<round number>/`:
 - `count` grows by one when a rank has reported, and by one more when it has read a successful outcome.
 - `outcome` holds rank 0's reply, or a failure. Any rank may offer a failure, because it had an error, saw a neighbour
   die or ran out of time. The key is written by compare-and-set, so the first offer wins and every rank sees the same.
+- `reply` holds a reply that is too long for one request to the store. The outcome then says so.
 
 The keys of a round that succeeded are deleted. Those of a failed round stay, for the ranks that come later to find.
 """
@@ -22,6 +23,7 @@ from relight._ranks.wording import EVERY_RANK_MUST_CALL, describe_absence, name_
 
 _SECONDS_BEFORE_SUSPICION = 2.0  # A rank that has waited this long looks whether its neighbours are alive.
 _SECONDS_FOR_READERS = 10  # Rank 0 waits at most this long for the others to read an outcome.
+_REQUEST_SIZE = 4 << 20  # bytes. The store's server drops a connection that sends it over 8 MiB in one value.
 
 
 class RoundFailure(msgspec.Struct, array_like=True):
@@ -41,6 +43,7 @@ class Outcome(msgspec.Struct, array_like=True):
 
     failure: RoundFailure | None
     reply: Any = None
+    is_apart: bool = False  # The real outcome is under the key `reply`. Only the store ever holds such a stand-in.
 
 
 class Farewell(msgspec.Struct, array_like=True):
@@ -71,9 +74,8 @@ class Round:
     farewell_key: str | None
 
     def report(self, message: Any) -> None:
-        store = self.channel.store
-        store.set(self._key(self.channel.rank), msgspec.msgpack.encode(message))
-        store.add(self._key("count"), 1)
+        self._put(self.channel.rank, msgspec.msgpack.encode(message))
+        self.channel.store.add(self._key("count"), 1)
 
     def wait_for_reports(self) -> Outcome | None:
         """Waits on rank 0 until every rank has reported. Returns the outcome if the round ends first, or else None."""
@@ -105,12 +107,15 @@ class Round:
         key = self._key("outcome")
         if not store.check([key]):
             return None
-        return msgspec.msgpack.decode(store.get(key), type=Outcome)
+        return self._read_outcome(store.get(key))
 
     def settle(self, offer: Outcome) -> Outcome:
         """Offers an outcome, and returns the round's real one, which is the first that any rank offered."""
-        settled = self.channel.store.compare_set(self._key("outcome"), b"", msgspec.msgpack.encode(offer))
-        return msgspec.msgpack.decode(settled, type=Outcome)
+        encoded = msgspec.msgpack.encode(offer)
+        if len(encoded) > _REQUEST_SIZE:  # Only a reply can be this long, and only rank 0 offers one.
+            self._put("reply", encoded)
+            encoded = msgspec.msgpack.encode(Outcome(None, is_apart=True))
+        return self._read_outcome(self.channel.store.compare_set(self._key("outcome"), b"", encoded))
 
     def ended_without(self, rank: int) -> bool:
         """Whether the others gave up on this round because `rank` hadn't come."""
@@ -127,6 +132,7 @@ class Round:
         is_last_reader = store.add(self._key("count"), 1) == 2 * channel.size
         if is_last_reader:
             store.delete_key(self._key("count"))
+            store.delete_key(self._key("reply"))
             store.delete_key(self._key("outcome"))
         elif channel.rank == 0:
             # Rank 0 may host the store, so it must not go on, and perhaps exit, before the others have the outcome.
@@ -136,6 +142,19 @@ class Round:
 
     def _key(self, name: str | int) -> str:
         return f"{self.meeting_key}/{self.number}/{name}"
+
+    def _put(self, name: str | int, value: bytes) -> None:
+        """Sets a key to a value of any length. Until this returns, the key may hold only the start of the value."""
+        store = self.channel.store
+        store.set(self._key(name), value[:_REQUEST_SIZE])
+        for start in range(_REQUEST_SIZE, len(value), _REQUEST_SIZE):
+            store.append(self._key(name), value[start : start + _REQUEST_SIZE])
+
+    def _read_outcome(self, encoded: bytes) -> Outcome:
+        outcome = msgspec.msgpack.decode(encoded, type=Outcome)
+        if outcome.is_apart:
+            return msgspec.msgpack.decode(self.channel.store.get(self._key("reply")), type=Outcome)
+        return outcome
 
     def _has_reported(self, rank: int) -> bool:
         return bool(self.channel.store.check([self._key(rank)]))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from relight._base.text import shorten
 
 EVERY_RANK_MUST_CALL = "Every rank must make this call; to act on one process alone, pass collective=False."
+_LONGEST_TEXT = 100_000  # characters
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
@@ -26,5 +27,8 @@ def describe_failure(rank: int, error: BaseException) -> str:
 
 
 def sendable_text(error: BaseException) -> str:
-    """Returns an error's message without lone surrogates, which a file name may hold and MessagePack refuses."""
-    return str(error).encode(errors="replace").decode()
+    """Returns an error's message without lone surrogates, which a file name may hold and MessagePack refuses.
+
+    A message that quotes a huge value is cut short, so that it fits in one request to the store.
+    """
+    return str(error)[:_LONGEST_TEXT].encode(errors="replace").decode()

@@ -89,8 +89,11 @@ class World:
         self.rank = process_group.rank()
         self.size = process_group.size()
         self.members = dist.get_process_group_ranks(process_group)
+        if self.size == 1:
+            return
         if process_group not in _CHANNELS:
-            _CHANNELS[process_group] = Channel(group_stores.of_group(process_group), self.rank, self.size)
+            with self.reaching_store():
+                _CHANNELS[process_group] = Channel(group_stores.of_group(process_group), self.rank, self.size)
         self._channel = _CHANNELS[process_group]
 
     @classmethod
@@ -105,7 +108,8 @@ class World:
             world.rank = members.index(dist.get_rank())
             world.size = len(members)
             world.members = members
-            world._channel = Channel(group_stores.of_default_group(), world.rank, world.size, session)
+            with world.reaching_store():
+                world._channel = Channel(group_stores.of_default_group(), world.rank, world.size, session)
         return world
 
     def meet(self, purpose: str) -> "Meeting":

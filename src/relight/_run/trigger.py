@@ -35,7 +35,7 @@ class Trigger:
 
     def begin_votes(self, meeting: Meeting) -> None:
         """Starts a new series of votes, under a key that only the ranks of `meeting` know."""
-        self._vote = StepVote(self._world, meeting.key)
+        self._vote = self._new_vote(meeting)
 
     def advance(self, step: int) -> int:
         """Moves on to `step`, and returns the step before."""
@@ -59,7 +59,7 @@ class Trigger:
         if not can_ranks_differ:
             return False
         if self._vote is None:
-            self._vote = StepVote(self._world, self._world.meet("begin to time saves").key)
+            self._vote = self._new_vote(self._world.meet("begin to time saves"))
         return self._vote.vote(wish, only_now=schedule.asks(step))
 
     def agree_on_signal(self, meeting: Meeting) -> int:
@@ -72,3 +72,6 @@ class Trigger:
         """The signal has been answered with a save."""
         self._agreed_signal = 0
         self._signals.clear()
+
+    def _new_vote(self, meeting: Meeting) -> StepVote:
+        return StepVote(self._world, meeting.key, every_call=bool(self._schedule.functions))
