@@ -86,7 +86,7 @@ class Checkpoint:
             raise UnsupportedFormatError(f"{self.path} is a {self.format} checkpoint, which has no place for metrics.")
         stored = commits.stored_metrics(metrics_of(metrics))
         with contextlib.ExitStack() as stack:
-            is_in_run = schema.step_of(commit.folder.name) is not None
+            is_in_run = commits.is_step_of_run(commit.folder)
             # A root that is rewritten while it is being pruned could come back without its files.
             if is_in_run and not stack.enter_context(Hold(commit.folder.parent())).take(commit):
                 raise CheckpointNotFoundError(f"{self.path} has been pruned or replaced, so nothing was recorded.")

@@ -71,7 +71,7 @@ class SingleFolder:
             ledger.announce_replacement(folder.name, attempt)
             if isinstance(old := commits.find_commit(folder), Commit):
                 earlier.append(old)
-        if schema.step_of(folder.name) is not None:  # A folder that is named as a step follows its neighbours.
+        if commits.is_step_of_run(folder):  # A folder that is named as a step follows its neighbours.
             earlier += commits.scan(folder.parent()).commits
         return attempt, 1 + max((commit.root.sequence for commit in earlier), default=0)
 

@@ -159,14 +159,14 @@ def scan(run: Folder) -> Scan:
     names, dangling = _step_folders(run)
     while True:
         folders = [run.child(name) for name in names]
-        found = run_each(lambda folder, _: find_commit(folder), folders, threads)
+        found = run_each(lambda folder, _: _find_step(folder), folders, threads)
         rootless = [folder for folder, commit in zip(folders, found, strict=True) if commit is None]
         if not rootless:
             break
         # A folder with no root may have been pruned a moment ago, for a successor that this pass has missed.
         listed = names
         names, dangling = _step_folders(run)
-        if names == listed and not any(map(find_commit, rootless)):
+        if names == listed and not any(map(_find_step, rootless)):
             break
     commits = [commit for commit in found if isinstance(commit, Commit)]
     commits.sort(key=Commit.order)
@@ -176,13 +176,33 @@ def scan(run: Folder) -> Scan:
         unreadable.append(Unreadable(folder, error))
     lineage = Lineage.of(commits[-1].root) if commits else Lineage()
     set_aside = frozenset(commit.root.attempt for commit in commits if lineage.excludes_root(commit.root))
-    return Scan(commits, unreadable, rootless, set_aside)
+    return Scan(commits, unreadable, list(filter(_may_hold_debris, rootless)), set_aside)
+
+
+def is_step_of_run(folder: Folder) -> bool:
+    """Whether a checkpoint in `folder` belongs to the run around it. In a `checkpoint-N`, only Trainer's do."""
+    if schema.is_trainer_folder(folder.name):
+        return any(map(schema.is_plain_list, folder.entries()))
+    return schema.step_of(folder.name) is not None
+
+
+def _find_step(folder: Folder) -> Commit | Unreadable | None:
+    return find_commit(folder) if is_step_of_run(folder) else None
+
+
+def _may_hold_debris(folder: Folder) -> bool:
+    """Whether a folder that isn't a step of the run is the run's to clear, and not another tool's or another save's."""
+    if not schema.is_trainer_folder(folder.name):
+        return True
+    names = folder.entries()
+    return ROOT not in names and LOCK not in names and any(map(schema.attempt_of, names))
 
 
 def _step_folders(run: Folder) -> tuple[list[str], list[str]]:
     """The names of the step folders, and of the links with such a name that lead nowhere."""
     steps = sorted((name, entry) for name, entry in run.entries().items() if schema.step_of(name) is not None)
-    return [name for name, entry in steps if entry.is_folder], [name for name, entry in steps if entry.is_dangling]
+    dangling = [name for name, entry in steps if entry.is_dangling and not schema.is_trainer_folder(name)]
+    return [name for name, entry in steps if entry.is_folder], dangling
 
 
 def replaced_by(commit: Commit) -> Iterator[Commit]:
@@ -198,6 +218,7 @@ def size_of_files(folder: Folder, attempt: str) -> int:
     """The bytes that an attempt's indexes and data files have. In a whole checkpoint, that is its root's `size`."""
     entries = folder.entries()
     entries.pop(schema.replaced_name(attempt), None)
+    entries.pop(schema.plain_list_name(attempt), None)
     return sum(entry.size for name, entry in entries.items() if schema.attempt_of(name) == attempt)
 
 

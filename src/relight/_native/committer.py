@@ -3,14 +3,14 @@
 import collections
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from relight._base.checksums import digest
 from relight._base.errors import RunConflictError, StorageError
-from relight._native import commits, deleter, schema
+from relight._native import commits, deleter, plain_files, schema
 from relight._native.commits import Commit
 from relight._native.file_packer import PackedFile
 from relight._native.file_writer import EarlierFile, Written, write_files
@@ -27,7 +27,12 @@ _NAMED_PARAMETERS = 3  # A root names only the first few that are non-finite.
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Label:
-    """What a checkpoint says about the training that it comes from. It ends up in the root."""
+    """What a checkpoint says about the training that it comes from. It ends up in the root.
+
+    Attributes:
+        plain_files: Gives the files to put beside the checkpoint for other tools. Each leader calls it just before it
+            publishes the root. In a run, such a checkpoint's folder is named as Hugging Face's Trainer names it.
+    """
 
     step: int | None = None
     epoch: int | None = None
@@ -36,6 +41,7 @@ class Label:
     history: Sequence[Mapping[str, Any]] = ()
     partial: bool = False
     origin: Origin | None = None
+    plain_files: Callable[[Commit], Mapping[str, bytes]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,6 +129,9 @@ def publish_root(staged: Staged, label: Label, to: Destination, receipts: Sequen
     if to.spans_nodes:
         _keep_replaced_root(folder)
     root = _make_root(staged, label, to, receipts, rank, layout)
+    if label.plain_files:
+        ledger.check()
+        plain_files.write(folder, to.attempt, label.plain_files(Commit(folder, root, schema.encode_root(root))))
     folder.sync()
 
     def check() -> None:

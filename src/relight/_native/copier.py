@@ -3,7 +3,7 @@
 from relight._base.checksums import BLOCK_SIZE
 from relight._base.memory import allocate
 from relight._base.parallel import run_each
-from relight._native import checked_reads, schema
+from relight._native import checked_reads, plain_files, schema
 from relight._native.commits import Commit
 from relight._native.schema import File
 from relight._storage import Folder
@@ -40,6 +40,7 @@ class Copier:
             with folder.overwriter(schema.index_name(commit.root.attempt, index), len(data)) as output:
                 output.write(0, memoryview(data))
                 output.finish()
+        plain_files.copy(commit.folder, commit.root.attempt, folder)
         folder.sync()
         self._last_files = files
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Collection, Sequence
 
 from relight._base.errors import CheckpointError, StorageError
-from relight._native import commits, schema
+from relight._native import commits, plain_files, schema
 from relight._native.commits import Commit, Unreadable
 from relight._native.deletion_planner import Deletion, FolderListing, plan_withdrawal
 from relight._native.ledger import Ledger
@@ -57,7 +57,7 @@ def withdraw(folder: Folder, attempt: str, writer: int | None = None) -> None:
     """Deletes what this process's own failed attempt wrote. It needs no lock, as nobody else can commit the attempt."""
     with contextlib.suppress(CheckpointError):  # The first error is the one to report. A sweep takes what is left.
         for deletion in plan_withdrawal(look_at(folder, is_step=False), attempt, writer):
-            folder.delete(deletion.files)
+            _delete_files(folder, deletion.files)
             if deletion.leaves_empty:
                 folder.delete_if_empty()
 
@@ -73,6 +73,13 @@ def _delete(folder: Folder, deletion: Deletion) -> None:
         except StorageError:
             if folder.entries():  # Otherwise someone else has removed the whole folder.
                 raise
-        folder.delete(deletion.files)
+        _delete_files(folder, deletion.files)
     if deletion.leaves_empty:
         folder.delete_if_empty()
+
+
+def _delete_files(folder: Folder, names: Collection[str]) -> None:
+    lists = [name for name in names if schema.is_plain_list(name)]
+    if lists and folder.entries():
+        plain_files.delete(folder, lists)
+    folder.delete(names)

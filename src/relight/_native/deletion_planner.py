@@ -2,6 +2,7 @@
 
 A plan names files that were seen, and never a pattern. Each of those names holds an attempt or a random token, so no
 later writer can make a file that an old plan would hit. The root is the one exception, which `ledger.py` deals with.
+Plain files, which no restore needs, go with the list that names them: see `plain_files.py`.
 """
 
 from collections.abc import Collection, Iterable
@@ -73,7 +74,7 @@ def plan_withdrawal(listing: FolderListing, attempt: str, writer: int | None) ->
     """Plans to delete what a failed attempt, or one of its ranks, wrote, unless its root got published after all."""
     if listing.attempt == attempt:
         return []
-    marks = [f"-{attempt}-"]
+    marks = [f"-{attempt}-", schema.plain_list_name(attempt)]
     if writer is not None:
         marks = [f"-{attempt}-{writer}-", f"-{attempt}-{writer}."]
     own = [name for name in listing.files if schema.attempt_of(name) == attempt]

@@ -30,9 +30,10 @@ _ATTEMPT = "[0-9a-f]{12}"
 _DATA_FILE = rf"[A-Za-z0-9_]+-({_ATTEMPT})-\d+-\d+\.(?:safetensors|compressed)"
 _OUR_FILE = re.compile(
     rf"{_DATA_FILE}|index-({_ATTEMPT})-(?:\d+|layout)\.json|replaced-({_ATTEMPT})\.json|probe-({_ATTEMPT})-\d+"
+    rf"|plain-({_ATTEMPT})\.json"
 )
 _BESIDE_WHOLE = "-partial"
-_STEP_FOLDER = re.compile(rf"step-(\d{{8,}})({_BESIDE_WHOLE})?")
+_STEP_FOLDER = re.compile(rf"step-(\d{{8,}})(?:{_BESIDE_WHOLE})?|checkpoint-(\d{{1,30}})")
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 # Whose index holds a component's tree: one rank's for all, each rank's own, or as listed (null where a rank had none).
@@ -149,6 +150,16 @@ def step_folder(step: int, beside_whole: bool = False, extra_zeros: int = 0) -> 
     return f"step-{'0' * extra_zeros}{step:08d}{_BESIDE_WHOLE if beside_whole else ''}"
 
 
+def trainer_folder(step: int, extra_zeros: int = 0) -> str:
+    """The name that Hugging Face's Trainer gives a step's folder. A checkpoint with plain files goes there."""
+    return f"checkpoint-{'0' * extra_zeros}{step}"
+
+
+def is_trainer_folder(folder_name: str) -> bool:
+    """Other tools use such names too, so the name alone doesn't make a folder part of a run."""
+    return folder_name.startswith("checkpoint-") and step_of(folder_name) is not None
+
+
 def is_beside_whole(folder_name: str) -> bool:
     return folder_name.endswith(_BESIDE_WHOLE)
 
@@ -156,7 +167,7 @@ def is_beside_whole(folder_name: str) -> bool:
 def step_of(folder_name: str) -> int | None:
     """The step that a folder is named for, or None if it isn't a step folder."""
     match = _STEP_FOLDER.fullmatch(folder_name)
-    return int(match[1]) if match else None
+    return int(match[1] or match[2]) if match else None
 
 
 def index_name(attempt: str, writer: int | None) -> str:
@@ -172,6 +183,15 @@ def data_name(component: str, attempt: str, writer: int, number: int, compressed
 def replaced_name(attempt: str) -> str:
     """The name under which a node keeps a root that it has replaced, until every node has replaced its own."""
     return f"replaced-{attempt}.json"
+
+
+def plain_list_name(attempt: str) -> str:
+    """The name of the list of an attempt's plain files, which lie beside its checkpoint for other tools to read."""
+    return f"plain-{attempt}.json"
+
+
+def is_plain_list(file_name: str) -> bool:
+    return file_name == plain_list_name(attempt_of(file_name) or "?")
 
 
 def probe_name(attempt: str, rank: int) -> str:

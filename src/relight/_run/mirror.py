@@ -198,7 +198,9 @@ class Mirror:
 
     def _copy(self, commit: Commit, local_attempts: set[str]) -> None:
         name = commit.folder.name
-        folder = self.place.folder_for(schema.step_of(name) or 0, commit.root.partial, schema.is_beside_whole(name))
+        folder = self.place.folder_for(
+            schema.step_of(name) or 0, commit.root.partial, schema.is_beside_whole(name), schema.is_trainer_folder(name)
+        )
         self.place.prepare(folder, commit.root.attempt, spared=local_attempts)
         try:
             self._copier.copy_files(commit, folder)

@@ -114,10 +114,12 @@ class Place:
                 self.refresh()
             return before != {commit.data for commit in self._view.stored(self._number)}
 
-    def folder_for(self, step: int, partial: bool, beside_whole: bool = False) -> Folder:
+    def folder_for(self, step: int, partial: bool, beside_whole: bool = False, for_trainer: bool = False) -> Folder:
         """Where a checkpoint of `step` goes. A partial one never replaces a whole one."""
         with self._mutex:
             names = (schema.step_folder(step, beside_whole, zeros) for zeros in itertools.count())
+            if for_trainer:
+                names = (schema.trainer_folder(step, zeros) for zeros in itertools.count())
             folders = (self.folder.child(name) for name in names if name not in self.ledger.unsafe_folders)
             folder = next(folder for folder in folders if not folder.is_link())
             old = commits.find_commit(folder)

@@ -135,7 +135,7 @@ class Run:
             name = max((placement.folder_name for placement in placements.values()), key=len)
             return name, schema.new_attempt(), placements[0].inherited_metrics
 
-        name, attempt, metrics = on_leaders(meeting, leaders, lambda: self._propose(step, label.partial), choose)
+        name, attempt, metrics = on_leaders(meeting, leaders, lambda: self._propose(step, label), choose)
         self._writing = self._folder.child(name)
         if self._place.is_open:
             self._place.prepare(self._writing, attempt)
@@ -279,10 +279,10 @@ class Run:
             self._view.reset(MIRROR, found.commits)
             return found
 
-    def _propose(self, step: int, partial: bool) -> _Placement:
+    def _propose(self, step: int, label: Label) -> _Placement:
         self._place.check()
-        folder = self._place.folder_for(step, partial)
-        replaced = self._view.newest(step, partial)
+        folder = self._place.folder_for(step, label.partial, for_trainer=label.plain_files is not None)
+        replaced = self._view.newest(step, label.partial)
         return _Placement(folder.name, replaced.metrics if replaced else {})
 
     def _add_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
