@@ -14,6 +14,7 @@ from relight._api.checkpoint import StorageOptions, open_source
 from relight._api.convert import Converted, label_of
 from relight._api.restore import per_rank_paths
 from relight._api.saver import Saver, SaveRequest
+from relight._api.side_files import CheckpointFiles, SideFiles
 from relight._api.single_folder import SingleFolder
 from relight._base.boxes import Box, slabs
 from relight._base.errors import CheckpointWarning, RunConflictError, StateMismatchError, UnsupportedValueError
@@ -77,7 +78,8 @@ def average(
 
     last = sources[-1]
     label = label_of(last, step=last.step, epoch=last.epoch, metrics={}, partial=False)
-    request = SaveRequest(components=mean.contents(), label=label, is_live=False, source=mean)
+    files = SideFiles(CheckpointFiles(last))
+    request = SaveRequest(components=mean.contents(), label=label, is_live=False, files=files, source=mean)
     saver = Saver(SaveSettings())
     saver.save(request, SingleFolder(folder), World(collective=False).meet("average"))
     for note in mean.notes:

@@ -65,6 +65,16 @@ class Checkpoint:
 
         return without_nodes(self._source.config)
 
+    @functools.cached_property
+    def files(self) -> Mapping[str, bytes]:
+        """Its side files, such as a tokenizer, from their names to their bytes. Each is read when it is asked for.
+
+        They are those that `files=` gave, or the other files in another tool's folder.
+        """
+        from relight._api.side_files import CheckpointFiles
+
+        return CheckpointFiles(self._source)
+
     def read(self, component: str) -> Any:
         """Reads the state of the `component` with that name, with whole tensors on the CPU."""
         from relight._state.values import materialize

@@ -23,11 +23,12 @@ from relight._foreign.export import WRITERS
 from relight._foreign.export.conversion import Conversion, ConversionOptions
 from relight._foreign.export.plain_data import DIFFERED
 from relight._foreign.export.publisher import occupied, publish
+from relight._foreign.export.side_files import with_side_files
 from relight._native import commits
 from relight._native.committer import Label
 from relight._native.stager import SaveSettings
 from relight._ranks.world import World
-from relight._source.metadata import GENERATORS, GRADIENTS
+from relight._source.metadata import FILES, GENERATORS, GRADIENTS
 from relight._source.source import Source
 from relight._state.components import components_of
 from relight._storage import Folder, Location, durable_renames, locate
@@ -155,7 +156,8 @@ def convert(
         if to == "relight":
             size = _write_ours(conversion, folder, overwrite, compress)
         else:
-            size = publish(WRITERS[to](conversion), opened, folder, overwrite)
+            output = with_side_files(WRITERS[to](conversion), conversion, folder, overwrite)
+            size = publish(output, opened, folder, overwrite)
     logger.info("Converted %s to %s: %.1f MB in %.3f s", opened.path, folder, size / 1e6, time.perf_counter() - began)
     if conversion.notes:
         warnings.warn(
@@ -181,6 +183,9 @@ def _write_ours(conversion: Conversion, folder: Folder, overwrite: bool, compres
     if is_whole:
         of_the_run = {GENERATORS: source.generators(0), GRADIENTS: source.gradients(None)}
         state |= {name: tree for name, tree in of_the_run.items() if tree}
+
+    if conversion.side_files:
+        state[FILES] = conversion.side_files
 
     differing = per_rank_paths(state)
     if (source.world_size or 1) > 1 and GENERATORS in state:

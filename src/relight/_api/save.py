@@ -7,6 +7,7 @@ from typing import Any
 from relight._api import labels
 from relight._api.checkpoint import StorageOptions
 from relight._api.saver import Saver, SaveRequest
+from relight._api.side_files import Files, side_files_of
 from relight._api.single_folder import SingleFolder
 from relight._data import prepared_loader
 from relight._native.committer import Label
@@ -24,6 +25,7 @@ def save(
     epoch: int | None = None,
     metrics: Mapping[str, Any] | None = None,
     config: Any = None,
+    files: Files = None,
     gradients: bool = False,
     compress: bool = False,
     collective: bool = True,
@@ -45,6 +47,8 @@ def save(
         metrics: Names and numbers, or tensors of one element.
         config: The run's settings, as a dict, a namespace, a dataclass, or an OmegaConf, pydantic, attrs, ConfigDict or
             transformers config. They are stored as a dict, with classes and functions by name.
+        files: Side files to keep in the checkpoint, such as a tokenizer: a folder, or a dict from names to bytes or
+            paths. Together they may have 256 MiB. With several ranks, rank 0's are taken.
         gradients: Whether to save pending gradients, for a save between two updates.
         compress: Whether to compress the files, without loss. Only relight can then open them.
         collective: False saves from this process alone, even with a process group up.
@@ -63,6 +67,7 @@ def save(
     """
     began = time.perf_counter()
     components = components_of(state, changing=False)
+    side_files = side_files_of(files)
     folder = locate(path, storage_options)
     world = World(group, timeout, collective)
     step = labels.optional_count(step, "step")
@@ -74,6 +79,6 @@ def save(
         config=labels.encode_config(labels.config_of(config)),
         history=[labels.history_entry(components, step or 0, world.size)],
     )
-    request = SaveRequest(components=components, label=label, gradients=gradients, began=began)
+    request = SaveRequest(components=components, label=label, gradients=gradients, files=side_files, began=began)
     meeting = world.meet("save" if step is None else f"save step {step}")
     Saver(SaveSettings(compress=compress)).save(request, SingleFolder(folder), meeting)

@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from relight._api.adapter_table import ADAPTERS
 from relight._api.costs import Cost, Costs
+from relight._api.side_files import SideFiles
 from relight._base.memory import collector_paused
 from relight._base.parallel import Task
 from relight._native.commits import Commit
@@ -24,7 +25,7 @@ from relight._native.stager import SaveSettings, Staged, Stager
 from relight._ranks.world import Meeting
 from relight._source.source import Source
 from relight._state.capture import Captured, EncodingCache, capture
-from relight._state.components import capture_run
+from relight._state.components import capture_run, with_side_files
 
 logger = logging.getLogger("relight")
 
@@ -40,6 +41,7 @@ class SaveRequest:
             gradient buckets are saved with it. Otherwise it is only data, as in a conversion.
         only: The components of a partial checkpoint, or None for all. It needs `is_live`.
         gradients: Whether to save pending gradients. It needs `is_live`.
+        files: The side files. The leader of each node reads them.
         source: The checkpoint to read from, if `components` holds tensors that are still stored.
         arena_for: Supplies the memory for this save's snapshot, in place of the `Saver`'s own. It is called on the
             training thread, after the target's `reserve`.
@@ -51,6 +53,7 @@ class SaveRequest:
     is_live: bool = True
     only: Collection[str] | None = None
     gradients: bool = False
+    files: SideFiles | None = None
     source: Source | None = None
     arena_for: ArenaSupplier | None = None
     began: float = dataclasses.field(default_factory=time.perf_counter)
@@ -148,6 +151,8 @@ class Saver:
             captured = self._capture(request, meeting)
             destination = target.reserve(request.label, meeting)
             try:
+                if request.files and meeting.world.rank in destination.leaders:
+                    captured = with_side_files(captured, request.files.read(is_required=meeting.world.rank == 0))
                 staged = stager.stage(captured, meeting, destination.leaders, request.source, request.arena_for)
                 write = _Write(staged, request.label, target, destination, meeting)
                 if staged.is_snapshot:

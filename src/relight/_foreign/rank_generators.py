@@ -40,7 +40,7 @@ class SourceWithGenerators(ForeignSource):
     def __init__(
         self, arrangement: Arrangement, contents: Any, files: Sequence[FileMetadata], generator_files: GeneratorFiles
     ) -> None:
-        super().__init__(generator_files.folder.location, arrangement, contents, files)
+        super().__init__(generator_files.folder.location, arrangement, contents, files, generator_files.folder)
         self._generator_files = generator_files
         self.world_size = max(generator_files.names) + 1 if generator_files.names else None
 
@@ -61,6 +61,13 @@ class SourceWithGenerators(ForeignSource):
                 yield from read_file(folder, name).damage()
             except CorruptCheckpointError as error:
                 yield Damage(folder.path_of(name), str(error))
+
+    def _own_paths(self) -> set[str]:
+        folder, names, _ = self._generator_files
+        paths = super()._own_paths() | set(map(folder.path_of, names.values()))
+        if "trainer_state" in self.components:
+            paths.add(folder.path_of("trainer_state.json"))
+        return paths
 
     def _read_if_tensor(self, leaf: Any) -> Any:
         return self._read(leaf) if isinstance(leaf, StoredTensor) else leaf

@@ -31,6 +31,11 @@ def newest_first(folder: Folder, entries: Mapping[str, Entry]) -> list[str]:
     return names
 
 
+def is_numbered(name: str) -> bool:
+    """Whether a folder is named like one of a run's checkpoints."""
+    return _NUMBERED.fullmatch(name) is not None
+
+
 def read_pointer(folder: Folder, entries: Mapping[str, Entry], name: str) -> str | None:
     """Returns the text of a small file that names a checkpoint, or None if there is no such file."""
     entry = entries.get(name)

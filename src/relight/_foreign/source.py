@@ -17,9 +17,12 @@ from relight._foreign.limits import parsing
 from relight._foreign.pickles.objects import state_of
 from relight._foreign.pickles.plain_tree import SHARDED_CLASSES, Copier, plain
 from relight._foreign.pickles.tensors import is_tensor
+from relight._foreign.side_files import list_side_files
 from relight._source.metadata import Origin
+from relight._source.side_files import StoredFiles
 from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Request, StoredTensor
+from relight._storage import Folder
 
 # The keys that lead from the top of a file's value to something in it. The empty path is the value itself.
 KeyPath = tuple[Any, ...]
@@ -66,9 +69,17 @@ class ForeignSource(Source):
         arrangement: The components and facts that were found in it.
         contents: What `relight.load` gives, which is everything under the tool's own keys.
         files: The files that it was read from.
+        folder: The folder whose other files are its side files, unless it is a lone file.
     """
 
-    def __init__(self, path: str, arrangement: Arrangement, contents: Any, files: Sequence[FileMetadata]) -> None:
+    def __init__(
+        self,
+        path: str,
+        arrangement: Arrangement,
+        contents: Any,
+        files: Sequence[FileMetadata],
+        folder: Folder | None = None,
+    ) -> None:
         super().__init__()
         self.format = arrangement.format
         self.path = path
@@ -83,6 +94,7 @@ class ForeignSource(Source):
         self._origins = arrangement.origins
         self._contents = contents
         self._files = list(files)
+        self._folder = folder
         self._trees: dict[str, Any] = {}
         self._copier = Copier()
         with parsing(path):
@@ -116,6 +128,11 @@ class ForeignSource(Source):
         is_sequence = bool(keys) and isinstance(self._contents, list | tuple)
         return Origin(self.format, keys, spellings, is_sequence)
 
+    def side_files(self) -> StoredFiles:
+        if self._folder is None:
+            return StoredFiles()
+        return list_side_files(self._folder, self._own_paths())
+
     def fill(self, requests: Sequence[Request]) -> None:
         # A tensor of DeepSpeed's has pieces in every rank's file, and planning millions at once takes much memory.
         batch_size = max(1, _MOST_PIECES // len(self._files))
@@ -130,6 +147,10 @@ class ForeignSource(Source):
                 yield from file.damage()
             except CorruptCheckpointError as error:
                 yield Damage(self.path, str(error))
+
+    def _own_paths(self) -> set[str]:
+        """Returns the paths of the files that hold its state."""
+        return {path for file in self._files for path in file.paths}
 
     def _set_facts(self, arrangement: Arrangement) -> None:
         """Takes the step, epoch, metrics, history and config, and ignores any value that makes no sense as one."""

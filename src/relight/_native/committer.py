@@ -19,7 +19,7 @@ from relight._native.lineage import Lineage
 from relight._native.schema import Index, Reference, Root
 from relight._native.stager import Staged
 from relight._ranks.world import Meeting, OutcomeUnknown
-from relight._source.metadata import Origin
+from relight._source.metadata import FILES, Origin
 from relight._storage import Folder
 
 _NAMED_PARAMETERS = 3  # A root names only the first few that are non-finite.
@@ -221,7 +221,7 @@ def _make_root(
         metrics=commits.stored_metrics({**to.inherited_metrics, **label.metrics}),
         size=sum(receipt.total_size for receipt in own.values()) + len(layout or b""),
         world_size=len(to.leaders),
-        components=staged.holders,
+        components={name: holders for name, holders in staged.holders.items() if name != FILES},
         indexes={writer: Reference(each.index_size, each.index_digest) for writer, each in own.items()},
         layout=schema.reference(layout) if layout else None,
         set_aside=tuple(sorted(to.lineage.set_aside)),

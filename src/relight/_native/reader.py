@@ -17,7 +17,8 @@ from relight._native.indexes import Indexes, NativeFile, NativeTensor
 from relight._native.partitioner import holder_for
 from relight._native.schema import File
 from relight._native.tree_merger import JOINED, merge
-from relight._source.metadata import GENERATORS, GRADIENTS, Origin
+from relight._source.metadata import FILES, GENERATORS, GRADIENTS, Origin
+from relight._source.side_files import MAX_SIZE, StoredFiles, problem_with_names
 from relight._source.source import Damage, Source
 from relight._state.capture import DECODERS
 from relight._torch import dtypes
@@ -76,6 +77,21 @@ class NativeSource(Source):
 
     def origin(self) -> Origin | None:
         return self.commit.root.origin
+
+    def side_files(self) -> StoredFiles:
+        root = self.commit.root
+        leader = min(root.indexes)
+        # The first release let a component have this name.
+        if FILES in root.components or FILES not in self.indexes.index(leader).trees:
+            return StoredFiles()
+        files = self._variant(FILES, leader, leader, is_own=True)
+        if not isinstance(files, dict) or not all(map(_is_bytes, files.values())):
+            raise schema.corrupt(self.path, "has a malformed tree for its side files")
+        if problem := problem_with_names(files):
+            raise schema.corrupt(self.path, f"has side files that no save writes: {problem}")
+        if sum(file.nbytes for file in files.values()) > MAX_SIZE:
+            raise schema.corrupt(self.path, "claims side files that are over the limit")
+        return StoredFiles(files)
 
     def files_of(self, writer: int) -> list[File]:
         """The data files that a rank wrote into this folder."""
@@ -149,6 +165,10 @@ class NativeSource(Source):
             return tree_codec.decode(msgspec.json.decode(text), DECODERS | more)
         except (*tree_codec.MALFORMED, msgspec.DecodeError, RuntimeError) as error:
             raise schema.corrupt(self.path, f"has a malformed tree ({error!r})") from None
+
+
+def _is_bytes(value: object) -> bool:
+    return isinstance(value, NativeTensor) and value.dtype == torch.uint8 and len(value.shape) == 1
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from relight._api import labels
 from relight._api.adapter_table import ADAPTERS
 from relight._api.checkpoint import Checkpoint, StorageOptions
 from relight._api.saver import Saver, SaveRequest
+from relight._api.side_files import Files, side_files_of
 from relight._base.errors import CheckpointError, CheckpointWarning, Preempted
 from relight._check.probe import Probe, probe_for
 from relight._data import prepared_loader
@@ -52,6 +53,8 @@ class Checkpointer:
         keep: What to keep: a number, `Last`, `Best`, `Every`, a function of a `Checkpoint`, or a list of those. None
             keeps everything. The newest checkpoint always stays.
         config: The run's settings. They are stored with each checkpoint and compared on resume, but never restored.
+        files: Side files to keep in each checkpoint, such as a tokenizer: a folder, or a dict from names to bytes or
+            paths. Together they may have 256 MiB. Each save takes them as they are then on rank 0.
         gradients: Whether to save pending gradients, for saves between two updates.
         background: Whether to copy the state and write it behind training. False needs no memory for that copy, but
             training waits for the write.
@@ -84,6 +87,7 @@ class Checkpointer:
         every: Rule | Sequence[Rule] | None = None,
         keep: retention.Keep = None,
         config: Any = None,
+        files: Files = None,
         gradients: bool = False,
         background: bool = True,
         overlap: bool = False,
@@ -111,6 +115,9 @@ class Checkpointer:
         self._history: list[dict[str, Any]] = []
         self._signals = Signals(signals)
         self._world = World(group, timeout, collective)
+        self._files = side_files_of(files)
+        if self._files and self._world.rank == 0:
+            self._files.read()  # It raises now, and not at the first save.
         self._trigger = Trigger(Schedule(every), self._signals, self._world)
 
         self._probe: Probe | None = None
@@ -355,7 +362,7 @@ class Checkpointer:
         label = dataclasses.replace(
             request.label, config=self._encoded_config, history=self._history, partial=only is not None
         )
-        request = dataclasses.replace(request, label=label, only=only, gradients=self._gradients)
+        request = dataclasses.replace(request, label=label, only=only, gradients=self._gradients, files=self._files)
         self._saver.save(request, self._run, meeting)
         if only is None:
             self._trigger.restart(step)

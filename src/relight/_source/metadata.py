@@ -5,6 +5,8 @@ from msgspec import Struct
 # Components that every save adds. They aren't among `Checkpoint.components`.
 GENERATORS = "__generators__"
 GRADIENTS = "__gradients__"
+# The tree of the side files. Only indexes name it, so a reader that knows nothing of side files sees none.
+FILES = "__files__"
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):

@@ -9,6 +9,7 @@ import torch
 from relight._base.boxes import Box, slabs
 from relight._source.metadata import Origin
 from relight._source.read_scheduler import read_requests
+from relight._source.side_files import StoredFiles
 from relight._source.stored_tensors import DataFile, Request, StoredTensor
 
 SLAB = 32 << 20  # How many bytes of a tensor are held at once when it is streamed.
@@ -94,6 +95,10 @@ class Source(ABC):
         """Returns how another tool laid the checkpoint out, or None if no other tool did."""
         return None
 
+    def side_files(self) -> StoredFiles:
+        """Returns the files that are kept with the checkpoint, such as a tokenizer. `fill` reads them."""
+        return StoredFiles()
+
     @abstractmethod
     def damage(self) -> Iterator[Damage]:
         """Reads every byte, and yields what is wrong."""
@@ -109,6 +114,13 @@ class Source(ABC):
         """Ends a series of fills. What they gave can be trusted only once this returns."""
         while self._unfinished:
             self._unfinished.pop().finish()
+
+    def read_bytes(self, stored: StoredTensor) -> bytes:
+        """Reads and checks one side file."""
+        values = torch.empty(stored.shape, dtype=torch.uint8, device="cpu")
+        self.fill([Request(stored, Box.whole(stored.shape), values)])
+        self.finish()
+        return values.numpy().tobytes()
 
     def stream(self, stored: StoredTensor, box: Box | None = None) -> Iterator[tuple[Box, torch.Tensor]]:
         """Yields a tensor of any size, or a box of it, in row-major order as slabs of at most `SLAB` bytes."""

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from relight._base.errors import CheckpointWarning
 from relight._ranks.world import World
-from relight._source.metadata import GENERATORS, GRADIENTS
+from relight._source.metadata import FILES, GENERATORS, GRADIENTS
 from relight._state import values
 from relight._state.adapter_interface import AdapterTable
 from relight._state.capture import Captured, EncodingCache, capture
@@ -52,7 +52,7 @@ def components_of(state: Any, changing: bool) -> MutableMapping[str, Any]:
     for name in state:
         if not isinstance(name, str):
             raise TypeError(f"the names in state must be strings, not {name!r}")
-        if name in ("", GENERATORS, GRADIENTS) or not name.isprintable():
+        if name in ("", GENERATORS, GRADIENTS, FILES) or not name.isprintable():
             raise ValueError(f"{name!r} can't be the name of a component")
     return cast(MutableMapping[str, Any], state)
 
@@ -84,6 +84,20 @@ def capture_run(
             warned.add(warning)
             warnings.warn(warning, CheckpointWarning, stacklevel=2)
     return captured
+
+
+def with_side_files(captured: Captured, files: Mapping[str, Any]) -> Captured:
+    """Adds side files, each a vector of bytes, to what has been captured."""
+    if not files:
+        return captured
+    added = capture({FILES: files}, AdapterTable())
+    return dataclasses.replace(
+        captured,
+        trees=captured.trees | added.trees,
+        leaves=captured.leaves + added.leaves,
+        data=captured.data + added.data,
+        components=captured.components + added.components,
+    )
 
 
 def rehearse(state: Mapping[str, Any], adapters: AdapterTable) -> Captured:

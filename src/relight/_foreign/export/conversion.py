@@ -72,6 +72,7 @@ class Conversion:
         step: The step to record, or None if it isn't known.
         epoch: The epoch to record, or None if it isn't known.
         parts: The components that haven't been taken yet, under their new names.
+        side_files: The files to keep beside the state, each as its bytes or as a vector of bytes in the source.
         notes: What to tell the user about whatever was changed or left out.
     """
 
@@ -85,6 +86,7 @@ class Conversion:
         self.step = self._counter("step")
         self.epoch = self._counter("epoch")
         self.parts = self._chosen_components()
+        self.side_files = self._chosen_side_files()
         if self.is_returning or {to, self.origin.format} == {"torch", "dcp"}:
             self._restore_spellings()
         if options.prefix:
@@ -161,6 +163,10 @@ class Conversion:
             if isinstance(self.parts.get(name), int | str):
                 del self.parts[name]
 
+    def side_file_bytes(self, name: str) -> bytes:
+        content = self.side_files[name]
+        return content if isinstance(content, bytes) else self.source.read_bytes(content)
+
     def settings(self) -> dict[str, Any] | None:
         """Returns the config in a form that loads with `weights_only=True`, or None if it is no dict of names."""
         config = _simplified(lower(self.source.config, self.source))
@@ -234,6 +240,17 @@ class Conversion:
             bookkeeping = _BOOKKEEPING.get(self.origin.format, ())
             chosen = [name for name in source.components if name not in bookkeeping]
         return {new_names.get(name, name): source.tree(name) for name in chosen}
+
+    def _chosen_side_files(self) -> dict[str, bytes | StoredTensor]:
+        contents, passed_over = self.source.side_files()
+        component = self.options.component
+        if component is None:
+            for reason, names in passed_over.items():
+                self.note(f"Left in the source's folder, since {reason}", names)
+        elif "model_index.json" in contents:  # Each part of a pipeline has a folder of its own.
+            folder = f"{component}/"
+            return {name.removeprefix(folder): file for name, file in contents.items() if name.startswith(folder)}
+        return dict(contents)
 
     def _restore_spellings(self) -> None:
         """Gives keys back their wrappers' names, such as "module.": a script that saved a wrapped model loads one."""

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from relight._base.errors import CorruptCheckpointError, RunConflictError
 from relight._foreign.export.segments import Segment, total_size, write_segments
@@ -15,6 +15,8 @@ from relight._storage import PENDING, Entry, Folder, durable_renames, staging_fo
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 from relight._storage.retry import again_if_renewed
+
+F = TypeVar("F", bound=Folder)
 
 # Any of these files shows that a folder is a checkpoint: ours, DCP's or Accelerate's.
 _CHECKPOINT_MARKERS = {schema.ROOT, ".metadata", "optimizer.bin", "random_states_0.pkl"}
@@ -37,6 +39,11 @@ class Files:
     pattern: str  # matches the names of the files that an earlier export in this format may have left
     may_share_folder: bool = False  # whether it may go beside unrelated files without `overwrite`
     switch: Switch | None = None  # None for a format whose files all have fixed names
+    beside: Mapping[str, Segment] = dataclasses.field(default_factory=dict)  # side files, which may replace others
+
+    @property
+    def everything(self) -> dict[str, Sequence[Segment]]:
+        return {**{name: [content] for name, content in self.beside.items()}, **self.files}
 
 
 Output = Sequence[Segment] | Files  # one file, or a folder
@@ -52,7 +59,7 @@ def publish(output: Output, source: Source, destination: Folder, overwrite: bool
         raise RunConflictError(f"{destination} is a {found}, so nothing was written. Name a {wanted} for this format.")
     if isinstance(output, Files):
         _publish_folder(output, source, destination, overwrite)
-        return sum(map(total_size, output.files.values()))
+        return sum(map(total_size, output.everything.values()))
     if entry and not overwrite:
         raise occupied(destination)
     _publish_file(output, source, destination.parent(), destination.name, overwrite)
@@ -90,7 +97,7 @@ def _publish_folder(output: Files, source: Source, folder: Folder, overwrite: bo
         raise ValueError(f"writing to {folder} would replace the source, {source.path}. Name another folder")
 
     if isinstance(folder, LocalFolder) and not bystanders and durable_renames.is_movable(folder):
-        with _staged(output.files, source, folder.parent(), folder.name) as staging:
+        with _staged(output.everything, source, folder.parent(), folder.name) as staging:
             if old:
                 durable_renames.exchange(staging, folder)
             else:
@@ -104,21 +111,26 @@ def _publish_in_place(output: Files, source: Source, folder: Folder, old: list[s
     in_use: set[str] = set()
     if old and output.switch:
         in_use = _files_in_use(folder, old, output.switch)
-        output = output.switch.avoiding(in_use)
+        output = dataclasses.replace(output.switch.avoiding(in_use), beside=output.beside)
     plan = _plan(output, old, in_use)
+    files = output.everything
+    replaceable = in_use | output.beside.keys()
 
     if isinstance(folder, LocalFolder):
-        with _staged(output.files, source, folder, _THIS_FOLDER) as staging:
+        with _staged(files, source, folder, _THIS_FOLDER) as staging:
 
             def move(name: str) -> None:
-                durable_renames.move(staging.child(name), folder.child(name), replace=name in in_use)
+                target = _at(folder, name)
+                if "/" in name:
+                    target.parent().create()
+                durable_renames.move(_at(staging, name), target, replace=name in replaceable)
 
             _carry_out(plan, folder, move)
         return
     # Nothing can be staged in a bucket, so what is there is given up only for a source that is known to be whole.
     if old and not output.switch and (damage := next(source.damage(), None)):
         raise CorruptCheckpointError(damage.problem)
-    _carry_out(plan, folder, lambda name: _write(folder, name, output.files[name], source, overwrite=name in in_use))
+    _carry_out(plan, folder, lambda name: _write(folder, name, files[name], source, overwrite=name in replaceable))
 
 
 def _files_in_use(folder: Folder, old: list[str], switch: Switch) -> set[str]:
@@ -139,6 +151,7 @@ class _Plan(NamedTuple):
     commit: str  # the file without which nothing loads
     add: list[str]
     delete_last: list[set[str]]
+    lasting: Collection[str]  # what stays even if the export fails, since it may have replaced a file of the user's
 
 
 def _plan(output: Files, old: list[str], in_use: set[str]) -> _Plan:
@@ -146,8 +159,9 @@ def _plan(output: Files, old: list[str], in_use: set[str]) -> _Plan:
     *prepare, commit = output.files
     add = []
     if in_use:  # A file that no index names, such as a config, would be read along with the old export.
-        add = [name for name in prepare if not re.fullmatch(output.pattern, name)]
-        prepare = [name for name in prepare if name not in add]
+        add = list(output.beside)
+    else:
+        prepare = [*output.beside, *prepare]
     # What a reader starts from is deleted first, so that a half-deleted export can't pass for a whole one.
     entry_points = set(output.switch.entry_points) if output.switch else {commit}
     unused = set(old) - in_use
@@ -157,6 +171,7 @@ def _plan(output: Files, old: list[str], in_use: set[str]) -> _Plan:
         prepare=prepare,
         commit=commit,
         add=add,
+        lasting=output.beside,
         delete_last=[replaced & entry_points, replaced - entry_points],
     )
 
@@ -176,7 +191,7 @@ def _carry_out(plan: _Plan, folder: Folder, put: Callable[[str], None]) -> None:
             # The commit may have arrived although no reply did, and then it needs these files.
             reached_commit = written == plan.prepare and not isinstance(error, RunConflictError)
             if not (reached_commit and folder.stat(plan.commit)):
-                folder.delete(written)
+                folder.delete(name for name in written if name not in plan.lasting)
         raise
     for names in plan.delete_last:
         if names:
@@ -194,12 +209,25 @@ def _staged(
     with staging_folders.created(inside, destination) as staging:
         for name, segments in files.items():
             _write(staging, name, segments, source)
+        for folder_name in {name.rpartition("/")[0] for name in files if "/" in name}:
+            _at(staging, folder_name).sync()
         staging.sync()
         yield staging
 
 
+def _at(folder: F, name: str) -> F:
+    """Returns the entry of `folder` that a name leads to, which may go through other folders."""
+    for part in name.split("/"):
+        folder = cast(F, folder.child(part))
+    return folder
+
+
 def _write(folder: Folder, name: str, segments: Sequence[Segment], source: Source, overwrite: bool = False) -> None:
     """Writes one file. An object appears in a bucket only once it is whole, so there it needs no staging."""
+    if "/" in name:
+        folder_name, _, name = name.rpartition("/")
+        folder = _at(folder, folder_name)
+        folder.create()
     open_writer = folder.overwriter if overwrite else folder.writer
 
     def write() -> None:

@@ -54,12 +54,11 @@ def _as_file(conversion: Conversion, weights: _ExportedWeights) -> list[Segment]
 
 
 def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
-    files: dict[str, list[Segment]] = {}
     config = conversion.source.config
     # Only a model's config is written. A run's settings under that name would mislead `from_pretrained`.
     if isinstance(config, dict) and not _MODEL_CONFIG_KEYS.isdisjoint(config):
         if "config.json" not in conversion.options.existing:
-            files["config.json"] = [_json(config)]
+            conversion.side_files.setdefault("config.json", _json(config))
         conversion.report_left_out(["config"])
     else:
         conversion.report_left_out()
@@ -69,7 +68,7 @@ def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
     def avoiding(taken: Collection[str]) -> Files:
         weight_files = _weight_files(weights, dict(zip(_shard_names(len(shards), taken), shards, strict=True)))
         switch = Switch(_INDEX, [_WHOLE, _INDEX], avoiding)
-        return Files(files | weight_files, _FILE_NAMES, may_share_folder=True, switch=switch)
+        return Files(weight_files, _FILE_NAMES, may_share_folder=True, switch=switch)
 
     return avoiding(())
 

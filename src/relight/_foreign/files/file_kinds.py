@@ -35,6 +35,10 @@ _MISTAKES = {
 
 def read_file(folder: Folder, name: str) -> FileMetadata:
     """Reads the metadata of a file that `torch.save` or safetensors wrote, whatever the file is named."""
+    return _read_by_kind(folder, name)._replace(paths={folder.path_of(name)})
+
+
+def _read_by_kind(folder: Folder, name: str) -> FileMetadata:
     with folder.reader(name) as reader:
         file = CheckedFile(folder, name, reader.size)
         head = reader.read(0, HEAD_SIZE)

@@ -16,12 +16,14 @@ class FileMetadata(NamedTuple):
         damage: Reads the whole file, and yields what is wrong with it.
         checksums: Whether the file has checksums, so that `damage` can tell a changed value.
         classes: The full names of the classes and functions that its pickles refer to.
+        paths: Where the file is, or each of the files that it stands for.
     """
 
     value: Any
     damage: Callable[[], Iterator[Damage]]
     checksums: bool = False
     classes: Set[str] = frozenset()
+    paths: Set[str] = frozenset()
 
 
 def find_read_errors(file: CheckedFile) -> Iterator[Damage]:

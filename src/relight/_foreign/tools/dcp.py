@@ -57,7 +57,7 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
             common = read_file(folder, _MEGATRON_FILE)
             files.append(common)
             stored = stored | _add_common_state(arrangement, stored, common.value)
-    return ForeignSource(folder.location, arrangement, stored, files)
+    return ForeignSource(folder.location, arrangement, stored, files, folder)
 
 
 def _add_common_state(
@@ -102,7 +102,8 @@ def read_folder(folder: Folder) -> FileMetadata:
     classes = unpickler.classes.union(*(loaded.classes for loaded in non_tensors.values()))
     has_raw_records = any(record.is_raw for record in records.values())
     checksums = not has_raw_records and all(loaded.checksums for loaded in non_tensors.values())
-    return FileMetadata(tree, functools.partial(_damage, files), checksums, classes)
+    own_paths = {path, *(file.data.path for file in files)}
+    return FileMetadata(tree, functools.partial(_damage, files), checksums, classes, own_paths)
 
 
 def nested(values: dict[str, Any], paths: Mapping[str, Any]) -> dict[Any, Any]:

@@ -49,4 +49,4 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
         unfinished=f"{_INDEX} lists {shorten(lacking)}, whose files are missing" if lacking else None,
     )
     contents = {part: pretrained.as_loaded(file.value) for part, file in files.items()}
-    return ForeignSource(folder.location, arrangement, contents, list(files.values()))
+    return ForeignSource(folder.location, arrangement, contents, list(files.values()), folder)

@@ -122,7 +122,7 @@ def _read_shards(folder: Folder, entries: Mapping[str, Entry], index_name: str) 
 
     checksums = all(shard.checksums for shard in shards.values())
     classes = {name for shard in shards.values() for name in shard.classes}
-    return FileMetadata(merged, damage, checksums, classes)
+    return FileMetadata(merged, damage, checksums, classes, {index_path, *map(folder.path_of, names)})
 
 
 def _merge(shards: Mapping[str, FileMetadata], weight_map: Mapping[str, str]) -> dict[str, Any]:

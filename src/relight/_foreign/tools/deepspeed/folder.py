@@ -61,7 +61,7 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
         return None
     arrangement, files = _read_save(folder, entries)
     # Under DeepSpeed's own keys there are only placeholders and flat vectors, so `load` gives the components.
-    return ForeignSource(folder.location, arrangement, arrangement.parts, files)
+    return ForeignSource(folder.location, arrangement, arrangement.parts, files, folder)
 
 
 def read_inner_save(folder: Folder, entries: Mapping[str, Entry]) -> Save | None:

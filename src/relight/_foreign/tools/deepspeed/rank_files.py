@@ -68,7 +68,8 @@ class RankFiles:
         return run_each(lambda name, _: read_file(self._folder, name), names, self._folder.threads)
 
     def _unread(self, name: str) -> FileMetadata:
-        return FileMetadata(None, lambda: read_file(self._folder, name).damage(), self.models[0].checksums)
+        paths = {self._folder.path_of(name)}
+        return FileMetadata(None, lambda: read_file(self._folder, name).damage(), self.models[0].checksums, paths=paths)
 
     def _names(self, template: str, ranks: range) -> list[str]:
         """Returns the names of those ranks' files, and raises if any is missing."""

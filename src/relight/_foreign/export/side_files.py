@@ -1,0 +1,90 @@
+"""Puts a source's side files beside an export, and names those that can't go there."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Collection
+
+from relight._foreign.export.conversion import Conversion
+from relight._foreign.export.publisher import Files, Output
+from relight._foreign.export.segments import Segment
+from relight._foreign.side_files import WEIGHTS
+from relight._source.side_files import folders_of
+from relight._storage import PENDING, Folder
+
+# A file with one of these names would be read as a part of the checkpoint in its folder, or as another checkpoint.
+_READ_AS_STATE = re.compile(
+    r"checkpoint\.json|\.relight-.*|\.metadata|.*\.distcp|(meta|common|optimizer|scheduler|scaler)\.pt|optimizer\.bin"
+    r"|(random_states_\d+\.pkl|rng_state(_\d+)?\.pth)|.*_(model|optim)_states\.pt"
+)
+
+
+def with_side_files(output: Output, conversion: Conversion, destination: Folder, overwrite: bool) -> Output:
+    """Adds the side files that the writer has left in `conversion` to its output."""
+    if not isinstance(output, Files):
+        if conversion.options.component is None:
+            # The config is accounted for already, as something that the format does or doesn't record.
+            left = [name for name in conversion.side_files if not _is_the_config(name, conversion)]
+            conversion.note("Left out, since a single file has no place for side files", left)
+        return output
+
+    clashing = [name for name in conversion.side_files if _clashes(name, output)]
+    conversion.note("Left out, since they would be taken for a part of the checkpoint", clashing)
+    beside: dict[str, Segment] = {}
+    kept = []
+    for name, content in conversion.side_files.items():
+        if name in clashing:
+            continue
+        may_replace = overwrite and name != "config.json"  # People edit a config by hand, and export again.
+        if _is_free(name, destination, conversion.options.existing, may_replace):
+            beside[name] = content
+        elif not _holds(destination, name, conversion.side_file_bytes(name)):
+            kept.append(name)
+    conversion.note(f"Not written, since {destination} has others of these names. To get them, delete those", kept)
+    return dataclasses.replace(output, beside=beside)
+
+
+def _is_the_config(name: str, conversion: Conversion) -> bool:
+    if name not in ("config.json", "adapter_config.json"):
+        return False
+    try:
+        # Comparing texts lets NaN equal itself.
+        return json.dumps(json.loads(conversion.side_file_bytes(name))) == json.dumps(conversion.source.config)
+    except (ValueError, TypeError, RecursionError):
+        return False
+
+
+def _clashes(name: str, output: Files) -> bool:
+    for path in (*folders_of(name), name):
+        path = path.lower()  # Some file systems ignore case.
+        if path in output.files or path.endswith(PENDING) or re.fullmatch(output.pattern, path):
+            return True
+        if WEIGHTS.fullmatch(path) or _READ_AS_STATE.fullmatch(path):
+            return True
+    return False
+
+
+def _is_free(name: str, folder: Folder, existing: Collection[str], may_replace: bool) -> bool:
+    """Whether a file may be written under `name`. A linked folder on the way could lead anywhere, so it may not."""
+    *parents, base_name = name.split("/")
+    if name.partition("/")[0] not in existing:
+        return True
+    for parent in parents:
+        entry = folder.stat(parent)
+        folder = folder.child(parent)
+        if folder.is_link() or (entry and not entry.is_folder):
+            return False
+    entry = folder.stat(base_name)
+    if entry is None:
+        return may_replace or not folder.child(base_name).is_link()
+    return may_replace and not entry.is_folder
+
+
+def _holds(folder: Folder, name: str, content: bytes) -> bool:
+    *parents, base_name = name.split("/")
+    for parent in parents:
+        folder = folder.child(parent)
+    entry = folder.stat(base_name)
+    if entry is None or entry.is_folder or entry.size != len(content):
+        return False
+    return folder.read(base_name, entry.size) == content
