@@ -135,6 +135,12 @@ class Saver:
         return not self._queue
 
     @property
+    def is_writing(self) -> bool:
+        """Whether some queued work has yet to end."""
+        queue = self._queue
+        return bool(queue) and not queue[-1].task.done
+
+    @property
     def has_result(self) -> bool:
         """Whether the queued work has ended, so that `wait` would return or raise at once."""
         return bool(self._queue) and self._queue[-1].task.done

@@ -49,7 +49,8 @@ class Checkpointer:
         directory: The run's folder, or a bucket's URL. It has one writer at a time.
         state: A dict, or a dataclass instance, from names to components. It is read afresh at each save.
         every: When `maybe_save` saves: a number of steps, as in 500 or "500 steps"; a duration, as in "10min",
-            "01:30:00" or a `timedelta`; a function of the step; or a list of those.
+            "01:30:00" or a `timedelta`; the share of the time that saves may cost, as in "3%"; a function of the step;
+            or a list of those.
         keep: What to keep: a number, `Last`, `Best`, `Every`, a function of a `Checkpoint`, or a list of those. None
             keeps everything. The newest checkpoint always stays.
         config: The run's settings. They are stored with each checkpoint and compared on resume, but never restored.
@@ -118,7 +119,10 @@ class Checkpointer:
         self._files = side_files_of(files)
         if self._files and self._world.rank == 0:
             self._files.read()  # It raises now, and not at the first save.
-        self._trigger = Trigger(Schedule(every), self._signals, self._world)
+        settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
+        self._saver = Saver(settings)
+        self._callers = Callers(self._saver)
+        self._trigger = Trigger(Schedule(every), self._signals, self._world, self._saver)
 
         self._probe: Probe | None = None
         if _check.VARIABLE in os.environ:  # `relight check` runs the script, and keeps away from its real folders.
@@ -135,9 +139,6 @@ class Checkpointer:
             links=incremental,
             on_commit=lambda commit: on_commit and on_commit(Checkpoint(commit)),
         )
-        settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)
-        self._saver = Saver(settings)
-        self._callers = Callers(self._saver)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -365,7 +366,7 @@ class Checkpointer:
         request = dataclasses.replace(request, label=label, only=only, gradients=self._gradients, files=self._files)
         self._saver.save(request, self._run, meeting)
         if only is None:
-            self._trigger.restart(step)
+            self._trigger.note_save(step)
         if stop_signal:
             self._preempt(stop_signal, step)
 

@@ -20,6 +20,7 @@ _SECONDS = {name: seconds for seconds, names in _UNITS.items() for name in names
 _TERM = r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]+)\s*"
 # As Slurm and `timedelta` print them. Two fields could be hours and minutes or minutes and seconds, so there are three.
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?, ))?(\d+):([0-5]\d):([0-5]\d)")
+_SHARE = re.compile(r"\s*(-?(?:\d+(?:\.\d*)?|\.\d+))\s*%\s*")
 _STEPS = re.compile(r"(\d{1,3}(?:[,_]\d{3})+|\d+(?:\.\d*)?(?:e\+?\d{1,2})?)\s*(k?)\s*(?:steps?)?")
 
 
@@ -37,28 +38,34 @@ def _parse(text: str) -> float | datetime.timedelta:
         return datetime.timedelta(seconds=sum(float(amount) * _SECONDS[unit] for amount, unit in terms))
     raise ValueError(
         f'every={text!r} is neither a number of steps, such as "500" or "500 steps", nor a duration, such as "30s", '
-        '"10min" or "01:30:00".'
+        '"10min" or "01:30:00", nor a share of the time, such as "3%".'
     )
 
 
 class Schedule:
-    """The user's `every`, sorted into its three kinds of rule. It never changes.
+    """The user's `every`, sorted into its four kinds of rule. It never changes.
 
     Attributes:
         multiples: Saves are due at multiples of these steps.
         functions: Saves are due when one of these returns true for the step.
         seconds: A save is due this long after the last one. It is infinite if no duration was given.
+        share: Saves may take this part of the time, which is below 1. It is 0 if no percentage was given.
     """
 
     def __init__(self, every: Rule | Sequence[Rule] | None) -> None:
         self.multiples: list[int] = []
         self.functions: list[Callable[[int], bool]] = []
         self.seconds = math.inf
+        self.share = 0.0
         if isinstance(every, Sequence) and not isinstance(every, str | bytes):
             for rule in every:
                 self._add(rule)
         elif every is not None:
             self._add(every)
+
+    @property
+    def goes_by_clock(self) -> bool:
+        return self.seconds < math.inf or self.share > 0
 
     def crosses(self, last: int, step: int) -> bool:
         """Whether going from the step `last` to `step` reaches or crosses a multiple."""
@@ -74,6 +81,11 @@ class Schedule:
     def _add(self, given: Any) -> None:
         if callable(given):
             self.functions.append(given)
+            return
+        if isinstance(given, str) and (match := _SHARE.fullmatch(given)):
+            if not 0 < float(match[1]) < 100:
+                raise ValueError(f"every={given!r} must be more than 0% and less than 100% of the time")
+            self.share = max(self.share, float(match[1]) / 100)
             return
         try:
             rule = _parse(given) if isinstance(given, str) else given
