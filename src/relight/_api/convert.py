@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
-from relight._api import labels
+from relight._api import labels, transforming
 from relight._api.checkpoint import Checkpoint, StorageOptions, open_source
 from relight._api.restore import per_rank_paths
 from relight._api.saver import Saver, SaveRequest
@@ -31,6 +32,7 @@ from relight._ranks.world import World
 from relight._source.metadata import FILES, GENERATORS, GRADIENTS
 from relight._source.source import Source
 from relight._state.components import components_of
+from relight._state.restore_options import Transform, check_transform
 from relight._storage import Folder, Location, durable_renames, locate
 
 logger = logging.getLogger("relight")
@@ -79,6 +81,8 @@ def convert(
     overwrite: bool = False,
     component: str | None = None,
     rename: Mapping[str, str] | None = None,
+    transform: Transform = None,
+    dtype: torch.dtype | str | None = None,
     prefix: str | None = None,
     step: int | None = None,
     epoch: int | None = None,
@@ -101,6 +105,10 @@ def convert(
         overwrite: Whether to replace a checkpoint of that format at `destination`.
         component: The name of the only component to write. For torch, DCP and safetensors it is then the top level.
         rename: A dict from new names of components to stored ones, as in `{"model": "generator"}`.
+        transform: A dict from names of stored components to functions, each from the stored state dict to the wanted
+            one. They work on lazy tensors, which can be joined, split, transposed, reshaped and cast. Optimizer state
+            follows. They run before `rename`.
+        dtype: A floating-point `torch.dtype`, or its name, to which to cast the model's floating-point weights.
         prefix: Text to put before each of the model's keys in another tool's format, such as "net." for a
             LightningModule that holds the model as `net`.
         step: The step to record, instead of the source's or where it has none.
@@ -139,13 +147,17 @@ def convert(
         optimizer_name=optimizer_name,
     )
     _check(to, vars(options) | {"compress": compress or None})
+    check_transform(transform)
+    dtype = transforming.floating_dtype(dtype)
     opened = open_source(source, storage_options)
     entry = folder.parent().stat(folder.name) if folder.name else None
     replaces_a_part = entry and not entry.is_folder and durable_renames.is_same(folder.parent().location, opened.path)
     if replaces_a_part or durable_renames.is_same(folder.location, opened.path):
         raise ValueError(f"{folder} is the source, or a part of it. Name another destination")
     as_folder = bool(entry and entry.is_folder) or os.fspath(destination).endswith("/")
+    opened, notes = transforming.transformed(opened, transform, dtype, options)
     conversion = Conversion(opened, to, dataclasses.replace(options, as_folder=as_folder, existing=folder.entries()))
+    conversion.notes += notes
     is_newest_of_run = not isinstance(source, Checkpoint) and _is_inside(opened.path, locate(source, storage_options))
     if is_newest_of_run and options.step not in (None, opened.step):
         conversion.notes.append(

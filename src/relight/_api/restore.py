@@ -24,7 +24,7 @@ from relight._state import restorer, values
 from relight._state.components import components_of
 from relight._state.renames import Rename
 from relight._state.report import Restored
-from relight._state.restore_options import RestoreOptions, as_device
+from relight._state.restore_options import RestoreOptions, Transform, as_device
 from relight._storage import Location, locate
 
 logger = logging.getLogger("relight")
@@ -36,6 +36,7 @@ def restore(
     *,
     strict: bool = True,
     rename: Rename = None,
+    transform: Transform = None,
     rng: bool = False,
     device: torch.device | str | None = None,
     hyperparameters: Literal["stored", "live"] = "stored",
@@ -58,6 +59,9 @@ def restore(
         strict: False loads what fits, casts dtypes, and reports the rest. It still raises if nothing fits.
         rename: A dict from live path prefixes to stored ones, as in `{"model/head.": "model/classifier."}`, or a
             function from a live path to a stored one.
+        transform: A dict from names of stored components to functions, each from the stored state dict to the wanted
+            one. They work on lazy tensors, which can be joined, split, transposed, reshaped and cast. Optimizer state
+            follows. They run before `rename`.
         rng: Whether to restore the global random generators too.
         device: Where tensors on `meta` become real, and where tensors with no live counterpart go.
         hyperparameters: With "live", optimizers and schedulers keep their settings, such as the learning rate and the
@@ -73,7 +77,7 @@ def restore(
 
     Raises:
         CheckpointNotFoundError: There is no checkpoint at `path`.
-        StateMismatchError: The checkpoint doesn't fit `state`. The message lists every difference.
+        StateMismatchError: The checkpoint doesn't fit `state`, or a transform failed. The message lists what differs.
         CorruptCheckpointError: A file is damaged. The message says whether `state` is partly loaded.
 
     Example:
@@ -84,7 +88,9 @@ def restore(
     began = time.perf_counter()
     components = components_of(state, changing=True)
     world = World(group, timeout, collective)
-    options = RestoreOptions(strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters)
+    options = RestoreOptions(
+        strict=strict, rename=rename, transform=transform, rng=rng, device=device, hyperparameters=hyperparameters
+    )
     with world.meet("restore") as meeting:
         restored, _ = restore_from(path, storage_options, components, options, broadcast, meeting)
     logger.info("Restored %s in %.3f s", restored.path, time.perf_counter() - began)

@@ -32,7 +32,7 @@ from relight._run.trigger import Trigger
 from relight._state.components import components_of, rehearse
 from relight._state.renames import Rename
 from relight._state.report import Restored
-from relight._state.restore_options import RestoreOptions
+from relight._state.restore_options import RestoreOptions, Transform
 from relight._storage import Location, locate
 
 logger = logging.getLogger("relight")
@@ -181,6 +181,7 @@ class Checkpointer:
         step: int | None = None,
         strict: bool = True,
         rename: Rename = None,
+        transform: Transform = None,
         rng: bool = True,
         device: torch.device | str | None = None,
         hyperparameters: Literal["stored", "live"] = "stored",
@@ -193,12 +194,13 @@ class Checkpointer:
             step: Rolls back to this step instead. Later checkpoints are set aside from the next save on.
             strict: False loads what fits, casts dtypes, and reports the rest.
             rename: A dict from live path prefixes to stored ones, or a function from a live path to a stored one.
+            transform: Functions that change stored tensors on the way, by component, as for `relight.restore`.
             rng: Whether to restore the global random generators.
             device: Where tensors on `meta` become real, and where tensors with no live counterpart go.
             hyperparameters: With "live", optimizers keep their settings, and load only their state.
             broadcast: Whether only rank 0 reads, and streams to the other ranks what they need.
             start_from: A checkpoint of any format to fork from. It is restored if the run has none of its own, and
-                `strict`, `rename` and `hyperparameters` then apply to it alone, so that the script can resume later.
+                `strict`, `rename`, `transform` and `hyperparameters` then apply to it alone.
 
         Returns:
             A `Restored`. In a new run nothing is changed, its `step` is 0 and its `path` is None.
@@ -206,7 +208,13 @@ class Checkpointer:
         self._callers.refuse_in_child("resume")
         self._callers.refuse_in_on_commit("resume")
         options = RestoreOptions(
-            strict=strict, rename=rename, rng=rng, device=device, hyperparameters=hyperparameters, resuming=True
+            strict=strict,
+            rename=rename,
+            transform=transform,
+            rng=rng,
+            device=device,
+            hyperparameters=hyperparameters,
+            resuming=True,
         )
         step = labels.optional_count(step, "step")
         with self._callers.turn():

@@ -19,6 +19,8 @@ from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions
 from relight._state.restore_planner import RestorePlan, RestorePlanner
 from relight._state.stored_state import StoredState
+from relight._state.transforms import checks
+from relight._state.transforms.source import TransformedSource
 from relight._torch import ddp, devices, generators
 
 T = TypeVar("T")
@@ -34,6 +36,7 @@ class _Prepared(NamedTuple):
     findings: Findings
     generator_states: dict[str, Any] | None  # None if they weren't asked for, or the checkpoint has none.
     left_over: list[str]  # The stored components that weren't asked for, where that is worth a note.
+    real_tensors: checks.RealTensors  # Those that a transform mixes into replicas.
 
 
 @collector_paused()
@@ -57,7 +60,7 @@ def restore(
     plan = prepared.plan
     findings = prepared.findings
 
-    _agree_to_go_on(findings, prepared.left_over, options.strict, meeting)
+    _agree_to_go_on(prepared, options.strict, meeting)
     _restore_buckets(plan, world, findings)
     ddp.forget_wrappers()
     try:
@@ -87,8 +90,15 @@ def _prepare(
     reshard_modules(graph)
     stored = StoredState(source, world, options.rename)
     findings = Findings(source)
+    real_tensors = []
     try:
+        if options.transform:
+            source = TransformedSource(source, options.transform, stored.rank, is_for_restore=True)
+            stored = StoredState(source, world, options.rename)
         plan = RestorePlanner(state, graph, stored, adapters, options, findings).plan()
+        if isinstance(source, TransformedSource):
+            checks.report(source, findings)
+            real_tensors = checks.real_tensors(source, graph, stored.renames) if world.size > 1 else []
         tie_checks.report_unequal_ties(source, plan.targets, findings)
         restore_notes.advise_on_missing_components(state, stored, findings)
         restore_notes.note_circumstances(stored, plan.targets.requests, world, findings)
@@ -102,17 +112,23 @@ def _prepare(
             generator_states = source.generators(0 if stored.rank is None else stored.rank)
     finally:
         source.finish()
-    return _Prepared(stored, plan, findings, generator_states, left_over)
+    return _Prepared(stored, plan, findings, generator_states, left_over, real_tensors)
 
 
-def _agree_to_go_on(findings: Findings, left_over: list[str], strict: bool, meeting: Meeting) -> None:
+def _agree_to_go_on(prepared: _Prepared, strict: bool, meeting: Meeting) -> None:
     """Raises, before anything has changed on any rank, unless the checkpoint fits well enough on all of them."""
+    findings = prepared.findings
     findings.narrow_unexpected(_common_to_all_ranks(findings.unexpected, meeting))
-    left_over = _common_to_all_ranks(left_over, meeting)
+    left_over = _common_to_all_ranks(prepared.left_over, meeting)
     if left_over:
         findings.inexact(f"not carried over: {shorten(left_over)}")
     findings.raise_unless_acceptable(strict)
-    meeting.barrier()
+    unequal = meeting.decide(prepared.real_tensors, checks.unequal_replicas)  # It is also the barrier that this needs.
+    if unequal:
+        raise StateMismatchError(
+            f"The transform gave the ranks different real tensors for {shorten(unequal)}, of which they hold replicas. "
+            "Nothing was changed. Draw random values from a torch.Generator that has the same seed on every rank."
+        )
     findings.accept_problems()
 
 

@@ -29,17 +29,7 @@ class StoredState:
 
     def find(self, path: str, as_outsider: bool = False) -> Any:
         """The value at a stored path, or `ABSENT`. To an outsider, whatever differs between ranks is a `PerRank`."""
-        # The name of a component may have slashes of its own, so the longest one that matches is meant.
-        names = _starting(path, self.source.components) or _starting(path, self.source.aliases)
-        if not names:
-            return ABSENT
-        name = max(names, key=len)
-        value = self.source.tree(name, None if as_outsider else self.rank)
-        rest = path[len(name) + 1 :]
-        if rest:
-            for part in rest.split("/"):
-                value = _child(value, part)
-        return value
+        return find_in(self.source, path, None if as_outsider else self.rank)
 
     def find_component(self, name: str) -> Any:
         """The stored value for the live component of this name, or `ABSENT`."""
@@ -60,6 +50,21 @@ class StoredState:
         if self.rank is not None or (self.source.world_size or 1) == 1:
             return False
         return any(isinstance(value, PerRank) for _, value in walk(stored))
+
+
+def find_in(source: Source, path: str, rank: int | None) -> Any:
+    """The value at a stored path as `rank` saved it, or `ABSENT`."""
+    # The name of a component may have slashes of its own, so the longest one that matches is meant.
+    names = _starting(path, source.components) or _starting(path, source.aliases)
+    if not names:
+        return ABSENT
+    name = max(names, key=len)
+    value = source.tree(name, rank)
+    rest = path[len(name) + 1 :]
+    if rest:
+        for part in rest.split("/"):
+            value = _child(value, part)
+    return value
 
 
 def _starting(path: str, names: Collection[str]) -> list[str]:

@@ -11,7 +11,15 @@ from relight._state import held_values, loaded_classes, parameter_flags, read_ba
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import added_groups, flat_optimizer, hyperparameters, optimizer_attributes, stateful
 from relight._state.adapters.optimizer_shapes import problem_with_state
-from relight._state.adapters.optimizer_slots import Key, ParameterSlot, SlotMatcher, slots_of, sole_module
+from relight._state.adapters.optimizer_slots import (
+    Key,
+    NewKey,
+    OptionalKey,
+    ParameterSlot,
+    SlotMatcher,
+    slots_of,
+    sole_module,
+)
 from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing, given
@@ -118,7 +126,7 @@ def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
         state_dict = flat_optimizer.unflattened(stored)
         info = {}
         is_other_class = False
-    if is_other_class or not _has_usable_keys(state_dict):
+    if is_other_class or not has_usable_keys(state_dict):
         planner.findings.differs(path, stored, class_name)
         return do_nothing
     if not info:
@@ -173,7 +181,8 @@ class _OptimizerRestore:
         origins = self._plan_slots(slots, keys)
         has_same_parameters = keys == list(self._stored_group_of) and len(planner.findings.missing) == missing_before
         for key in self._stored_group_of.keys() - set(keys):
-            planner.findings.unused(f"{self._path}/state/{key}")
+            if not isinstance(key, OptionalKey):
+                planner.findings.unused(f"{self._path}/state/{key}")
         settings = [self._plan_group(number, sorted(stored_groups)) for number, stored_groups in enumerate(origins)]
         extras = self._plan_extras()
         self._compare_flags(slots, keys)
@@ -251,7 +260,8 @@ class _OptimizerRestore:
             if checkpoint.is_per_rank(stored):
                 findings.per_rank(path)
                 continue
-            origins[slot.group].add(self._stored_group_of[key])
+            if not isinstance(key, NewKey):
+                origins[slot.group].add(self._stored_group_of[key])
             is_empty_fsdp1_slice = slot.segment is not None and slot.parameter.numel() == 0
             if stored is not None and id(slot.parameter) in local_ids and not is_empty_fsdp1_slice:
                 if recorded_strides and isinstance(recorded_strides, dict):
@@ -365,7 +375,7 @@ def _mirrors_groups(state_dict: Any, optimizer: torch.optim.Optimizer) -> bool:
     return _group_sizes(state_dict["param_groups"]) == _group_sizes(optimizer.param_groups)
 
 
-def _has_usable_keys(stored: Any) -> bool:
+def has_usable_keys(stored: Any) -> bool:
     """Whether a stored value is laid out as torch's state dicts are, with a name or a number for each parameter."""
     if not _has_torch_layout(stored):
         return False

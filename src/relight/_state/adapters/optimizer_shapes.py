@@ -29,6 +29,14 @@ def problem_with_state(
     return f"stored for a parameter of shape {list(stored_shape)}, live {list(live_shape)}"
 
 
+def shape_of_parameter(state: Any) -> Shape | None:
+    """The shape of the parameter that has this stored state, if the state shows it."""
+    if not isinstance(state, dict):
+        return None
+    shapes = [value.shape for name, value in state.items() if name in _ELEMENTWISE and isinstance(value, StoredTensor)]
+    return max(shapes, key=len, default=None)
+
+
 def _sign_of_other_shape(state: dict[Any, Any], shape: Shape, is_torchs: bool) -> Shape | None:
     """The shape of a state tensor that can't belong to a parameter of `shape`, if there is one.
 

@@ -17,6 +17,18 @@ Key = str | int  # What a parameter's state is stored under: its name, or its po
 _WRAPPER_NAMES = re.compile(rf"^((module|_orig_mod)\.)+|\b({'|'.join(WRAPPER_PARTS)})\.")
 
 
+class OptionalKey(str):
+    """The key of state that a transform has made in case the live optimizer has such a parameter. It need not."""
+
+
+class NewKey(OptionalKey):
+    """The key of a parameter that a transform has made out of nothing stored, and so has no group of its own."""
+
+
+def without_wrapper_names(name: str) -> str:
+    return _WRAPPER_NAMES.sub("", name)
+
+
 class ParameterSlot(NamedTuple):
     """A parameter as a checkpoint knows it. A flat parameter of FSDP1 has a slot for each original one inside it."""
 
@@ -125,7 +137,7 @@ class SlotMatcher:
                         labels[name] = key
         if not labels:
             return None
-        clean_labels = {_WRAPPER_NAMES.sub("", name): key for name, key in labels.items()}
+        clean_labels = {without_wrapper_names(name): key for name, key in labels.items()}
         for keys_by_name in (labels, clean_labels):
             found = self._look_up(keys_by_name)
             is_one_to_one = None not in found and len(set(found)) == len(found)
