@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from relight._api.adapter_table import ADAPTERS
@@ -26,6 +25,7 @@ from relight._ranks.world import Meeting
 from relight._source.source import Source
 from relight._state.capture import Captured, EncodingCache, capture
 from relight._state.components import capture_run, with_side_files
+from relight._torch import captured_graphs
 
 logger = logging.getLogger("relight")
 
@@ -245,7 +245,7 @@ class Saver:
 
     def _queue_write(self, write: _Write, stager: Stager, began: float) -> Task:
         if write.staged.overlap and not self._step_hook:
-            self._step_hook = register_optimizer_step_pre_hook(lambda *_: self.wait_snapshot())
+            self._step_hook = captured_graphs.before_each_step(self.wait_snapshot)
         previous = self._queue[-1].task if self._queue else None
         stall = time.perf_counter() - began
 

@@ -148,12 +148,11 @@ def _write_own_files(
 ) -> tuple[Written, Receipt]:
     rank = meeting.world.rank
     folder = to.folder
-    if staged.overlap:
-        staged.overlap.run()
     try:
-        folder.create()
-        named_files = _name_files(staged, to.attempt, rank)
-        written = write_files(folder, named_files, staged.payload, staged.health, staged.compress, earlier)
+        with staged.copying() as payload:
+            folder.create()
+            named_files = _name_files(staged, to.attempt, rank)
+            written = write_files(folder, named_files, payload, staged.health, staged.compress, earlier)
         index = encode_index(staged.trees, written.files)
         folder.write(schema.index_name(to.attempt, rank), index)
         if not to.ledger:  # A leader syncs the folder just before it publishes.

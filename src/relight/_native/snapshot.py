@@ -3,18 +3,23 @@
 Page faults, not copying, are what make a snapshot slow, and an arena that is reused takes none.
 """
 
+import bisect
+import contextlib
 import itertools
 import threading
-import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import torch
 
 from relight._base.checksums import BLOCK_SIZE
 from relight._base.errors import CheckpointError
 from relight._base.memory import round_up
+from relight._base.parallel import Task
 from relight._native.file_packer import PackedFile
+from relight._native.file_writer import Payload
 from relight._torch import devices
+from relight._torch.streams import Pin
+from relight._torch.transfers import Download
 
 
 class Arena:
@@ -36,9 +41,7 @@ class Arena:
         self._files: Sequence[PackedFile] = ()
         self._places: dict[PackedFile, memoryview] = {}
         self._views: list[torch.Tensor] = []
-        unpins = [devices.pin(buffer, on) for buffer in buffers]
-        self._unpin = weakref.finalize(self, _release, unpins, self._buffers)
-        self._unpin.atexit = False  # At exit a save may still be reading it.
+        self._pins = [Pin(buffer, on) for buffer in buffers]
 
     @staticmethod
     def size_for(files: Sequence[PackedFile]) -> int:
@@ -74,7 +77,8 @@ class Arena:
 
     def close(self) -> None:
         """Unpins the buffers and lets go of them, so that their owner can unmap them. Dropping the arena does too."""
-        self._unpin()
+        for pin in self._pins:
+            pin.release()
         self._buffers = []
         self._files = ()
         self._places = {}
@@ -92,12 +96,6 @@ class Arena:
 ArenaSupplier = Callable[[Sequence[PackedFile], Collection[torch.device]], Arena | None]
 
 
-def _release(unpins: list[Callable[[], None]], buffers: list[memoryview]) -> None:
-    """`buffers` is passed only so that they stay alive until they have been unpinned."""
-    for unpin in unpins:
-        unpin()
-
-
 class SnapshotCopy:
     """Tensors on their way into the arena.
 
@@ -106,13 +104,14 @@ class SnapshotCopy:
 
     def __init__(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor], on_host: bool) -> None:
         self._pairs = targets, sources
-        self._transfer = None if on_host else devices.Transfer({source.device for source in sources})
+        self._download = None if on_host else Download({source.device for source in sources})
+        self.on_host = on_host
 
-    def run(self) -> None:
-        """Copies, and lets go of the live tensors. Any thread may call it, once."""
+    def run(self, arrived: Callable[[int], None] = lambda count: None) -> None:
+        """Copies, and lets go of the live tensors. Any thread may call it, once. See `Download.copy` for `arrived`."""
         pairs, self._pairs = self._pairs, ((), ())
-        if self._transfer:
-            self._transfer.copy(*pairs)
+        if self._download:
+            self._download.copy(*pairs, arrived)
         else:
             devices.copy_on_host(*pairs)
 
@@ -120,22 +119,58 @@ class SnapshotCopy:
 class Overlap:
     """A copy that goes on behind training, of tensors that nothing should change until someone has waited for it.
 
-    The save thread calls `run` and then `check`. The training thread calls `wait` before it changes the tensors.
+    The save thread calls `run` or `running`, and then `check`. The training thread calls `wait` before it changes the
+    tensors.
+
+    Args:
+        parts: The numbers of the parts that `copy` copies, in rising order.
     """
 
-    def __init__(self, copy: SnapshotCopy, watched: list[torch.Tensor]) -> None:
+    def __init__(self, copy: SnapshotCopy, parts: Sequence[int], watched: list[torch.Tensor]) -> None:
         self._copy = copy
+        self._parts = parts
         self._watched = watched
         self._versions = devices.versions(watched)
-        self._copied = threading.Event()
+        self._progress = threading.Condition()
+        self._arrived = 0  # How many of the parts are in the arena.
+        self._copied = threading.Event()  # It is set after a failure too.
         self._checking = threading.Lock()
         self._changed: list[torch.Tensor] = []
 
     def run(self) -> None:
         try:
-            self._copy.run()
+            self._copy.run(self._report)
+            self._report(len(self._parts))
         finally:
             self._copied.set()
+            self._report(self._arrived)
+
+    @contextlib.contextmanager
+    def running(self, arena: Payload) -> Iterator[Payload]:
+        """Runs the copy, and gives a payload from which each block can be read as soon as it has arrived."""
+        if self._copy.on_host:  # The writing would take cores from the copy, which the next step has to wait for.
+            self.run()
+            yield arena
+            return
+        task = Task(self.run, "relight-copy")
+        try:
+            task.start()
+            yield _Arriving(arena, self)
+        finally:
+            task.wait()
+
+    def wait_for_part(self, part: int) -> None:
+        """Returns once that part and all before it are in the arena. Any thread may call it."""
+        count = bisect.bisect_right(self._parts, part)
+        with self._progress:
+            self._progress.wait_for(lambda: self._arrived >= count or self._copied.is_set())
+            if self._arrived < count:
+                raise CheckpointError("The state could not be copied from its device, so nothing was saved.")
+
+    def _report(self, count: int) -> None:
+        with self._progress:
+            self._arrived = count
+            self._progress.notify_all()
 
     def wait(self) -> None:
         """Returns once the copy is done, so that the tensors may change. It notes any that changed too early."""
@@ -158,3 +193,20 @@ class Overlap:
                 "changed in place while overlap=True was copying them, so nothing was saved. Call "
                 "checkpointer.wait_snapshot() before changing them outside an optimizer's step."
             )
+
+
+class _Arriving:
+    """An arena that an `Overlap` is still filling. It is a `Payload`."""
+
+    def __init__(self, arena: Payload, overlap: Overlap) -> None:
+        self._arena = arena
+        self._overlap = overlap
+        self.window = arena.window
+        self.threads = arena.threads
+
+    def read(self, file: PackedFile, start: int, stop: int, thread: int) -> memoryview:
+        self._overlap.wait_for_part(max((slot.part for slot in file.slots_in(start, stop)), default=-1))
+        return self._arena.read(file, start, stop, thread)
+
+    def finish(self) -> None:
+        self._arena.finish()

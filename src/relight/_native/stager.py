@@ -59,6 +59,12 @@ class Staged(NamedTuple):
         """Whether training may go on while this is written."""
         return isinstance(self.payload, Arena)
 
+    def copying(self) -> contextlib.AbstractContextManager[Payload]:
+        """Copies what `overlap` has put off, by the end of the block, and gives the payload to write from."""
+        if self.overlap:
+            return self.overlap.running(self.payload)
+        return contextlib.nullcontext(self.payload)
+
 
 class _Packing(NamedTuple):
     """The files that this rank writes. It stays valid for as long as `key` is the same."""
@@ -174,16 +180,16 @@ def _copy_with_overlap(
 ) -> Overlap:
     """Copies everything now, except for the `stepped` tensors, which only an optimizer's step changes."""
     can_wait = set(map(address_of, stepped)) - {0}
-    views_now, tensors_now, views_later, tensors_later = [], [], [], []
-    for view, tensor in zip(views, tensors, strict=True):
-        if devices.address(tensor) in can_wait:
-            views_later.append(view)
-            tensors_later.append(tensor)
-        else:
-            views_now.append(view)
-            tensors_now.append(tensor)
-    SnapshotCopy(views_now, tensors_now, on_host).run()
-    return Overlap(SnapshotCopy(views_later, tensors_later, on_host), stepped)
+    now: list[int] = []
+    later: list[int] = []
+    for part, address in enumerate(map(devices.address, tensors)):
+        (later if address in can_wait else now).append(part)
+
+    def copy_of(parts: list[int]) -> SnapshotCopy:
+        return SnapshotCopy([views[part] for part in parts], [tensors[part] for part in parts], on_host)
+
+    copy_of(now).run()
+    return Overlap(copy_of(later), later, stepped)
 
 
 def _tensor_of(captured: Captured, part: Part) -> Any:

@@ -15,6 +15,7 @@ from relight._base.errors import CorruptCheckpointError
 from relight._base.memory import address_of, round_up
 from relight._source.stored_tensors import DataFile, Piece, Request, StoredTensor
 from relight._torch.devices import is_raw
+from relight._torch.streams import has_streams
 
 
 class Copy(NamedTuple):
@@ -154,11 +155,14 @@ def _strided_copies(
 
 def _place(stored: StoredTensor, data: memoryview, strides: Shape, target: torch.Tensor) -> None:
     """Copies bytes that have been read into `target`, converting them as needed. It runs on a reading thread."""
-    if address_of(data) % stored.dtype.itemsize:
+    is_aligned = address_of(data) % stored.dtype.itemsize == 0
+    if not is_aligned:
         data = memoryview(bytearray(data))  # torch needs elements at aligned addresses.
     values = torch.frombuffer(data, dtype=torch.uint8).view(stored.dtype).as_strided(target.shape, strides)
     if stored.conjugate:
         values = values.conj()
+    # The scheduler keeps its own buffer as it is until a queued copy is done, but nothing would keep a temporary.
+    can_queue = is_aligned and not stored.negative and has_streams(target.device)
     # These modes belong to a thread, so the caller's don't apply here.
     with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(-values if stored.negative else values)
+        target.copy_(-values if stored.negative else values, non_blocking=can_queue)

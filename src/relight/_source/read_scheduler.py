@@ -1,20 +1,21 @@
-"""Runs the reads that `read_planner` plans, on a few threads with one reused buffer each."""
+"""Runs the reads that `read_planner` plans, on a few threads that share a ring of buffers."""
 
 import contextlib
 import ctypes
 import os
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
 from relight._base import progress
-from relight._base.memory import address_of, allocate, round_up
+from relight._base.memory import address_of, round_up
 from relight._base.parallel import run_each
 from relight._source.read_planner import Read, plan_copies, plan_reads
 from relight._source.stored_tensors import DataFile, Request
 from relight._storage import FileReader
 from relight._torch.devices import synchronize
+from relight._torch.transfers import PinnedRing
 
 _MOST_OPEN_FILES = 64
 _BUFFER_BUDGET = 128 << 20  # Bytes, for the buffers of all threads together.
@@ -81,8 +82,7 @@ def _read_in_place(requests: Sequence[Request]) -> set[DataFile]:
         reads = []
         for file in files[first : first + at_once]:
             reads += plan_reads(file, copies[file])
-        _run(reads)
-    synchronize(devices)
+        _run(reads, devices)
     return set(files)
 
 
@@ -99,24 +99,23 @@ def _files_at_once() -> int:
     return max(1, min(_MOST_OPEN_FILES, free // 4))
 
 
-def _run(reads: list[Read]) -> None:
+def _run(reads: list[Read], devices: Collection[torch.device]) -> None:
     """Opens the files and makes the reads, on as many threads as the store wants and the budget has buffers for."""
     if not reads:
         return
     buffer_size = max(round_up(read.stop - read.start) for read in reads)
     wanted_threads = reads[0].file.folder.threads
     threads = max(1, min(wanted_threads, _BUFFER_BUDGET // buffer_size, len(reads)))
-    buffers = [allocate(buffer_size) for _ in range(threads)]
     readers: dict[DataFile, FileReader] = {}
 
     def run(read: Read, thread: int) -> None:
         size = read.stop - read.start
-        buffer = buffers[thread][: round_up(size)]
-        read.file.read(readers[read.file], read.start, read.stop, buffer)
-        _make_copies(read, buffer)
+        with ring.buffer() as buffer:
+            read.file.read(readers[read.file], read.start, read.stop, buffer[: round_up(size)])
+            _make_copies(read, buffer)
         progress.advance(size)
 
-    with contextlib.ExitStack() as stack:
+    with PinnedRing(threads, buffer_size, devices) as ring, contextlib.ExitStack() as stack:
         for read in reads:
             if read.file not in readers:
                 readers[read.file] = stack.enter_context(read.file.open())

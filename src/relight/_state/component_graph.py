@@ -11,7 +11,7 @@ from relight._base.tree import MAX_DEPTH, children
 from relight._base.tree_codec import refuse
 from relight._state import values
 from relight._state.fingerprints import FrozenWeights
-from relight._torch import ddp, devices, fsdp1, fsdp2, optimizers
+from relight._torch import captured_graphs, ddp, devices, fsdp1, fsdp2, optimizers
 from relight._torch.sharding import local_part
 from relight._torch.wrappers import Anatomy
 
@@ -191,13 +191,22 @@ class ComponentGraph:
         return addresses
 
     def stepped(self) -> list[torch.Tensor]:
-        """The tensors that only an optimizer's step should change: its parameters and its state."""
+        """The tensors that only an optimizer's step should change: its parameters and its state.
+
+        It leaves out those of a step that may be replayed from a graph, since no hook can hold that back.
+        """
         found: list[torch.Tensor] = []
+        replayed: set[int] = set()
         for optimizer in self.optimizers:
+            if captured_graphs.may_be_replayed(optimizer):
+                replayed.update(map(id, optimizers.parameters(optimizer)))
+                continue
             found += optimizers.parameters(optimizer)
             for state in optimizers.local(optimizer).state.values():
                 if isinstance(state, dict):
                     found += [value for value in state.values() if isinstance(value, torch.Tensor)]
+        if replayed:  # Two optimizers may share a parameter.
+            return [tensor for tensor in found if id(tensor) not in replayed]
         return found
 
     def _optimized_parameters(self) -> list[torch.Tensor]:

@@ -1,26 +1,21 @@
-"""Moves bytes between host memory and wherever a tensor lives."""
+"""What is asked of a tensor wherever it lives, and copies within host memory. `transfers.py` has the other copies."""
 
 import contextlib
 import ctypes
 import functools
-import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
-from relight._base.memory import HUGE_PAGE, address_of, prefer_huge_pages
+from relight._base.memory import HUGE_PAGE, prefer_huge_pages
 from relight._base.parallel import run_each
-from relight._torch import xla
+from relight._torch import streams, xla
 
-logger = logging.getLogger("relight")
-
-_WITH_STREAMS = ("cuda", "xpu")
 _LARGE_TENSOR = 1 << 17  # torch copies anything with fewer bytes than this on one thread.
 _LONGEST_MOVE = 32 << 20  # A tensor with more bytes than this is shared out among threads.
 _MOST_THREADS = 8
-_PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 
 
 def is_raw(tensor: torch.Tensor) -> bool:
@@ -75,7 +70,7 @@ def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
 def synchronize(devices: Iterable[torch.device]) -> None:
     """Waits until the devices have done all the work that was queued on them."""
     for device in devices:
-        if device.type in _WITH_STREAMS:
+        if streams.has_streams(device):
             torch.get_device_module(device).synchronize(device)
         elif device.type == "xla":
             xla.run_pending(device)
@@ -86,56 +81,6 @@ def untouched(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.nbytes >= HUGE_PAGE and tensor.is_cpu:
         prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
-
-
-def pin(memory: memoryview, devices: Iterable[torch.device]) -> Callable[[], None]:
-    """Page-locks host memory if a CUDA device will copy into it. Returns a function that unlocks it again."""
-    gpu = next((device for device in devices if device.type == "cuda"), None)
-    if gpu is None:
-        return lambda: None
-    runtime = torch.cuda.cudart()
-    start = address_of(memory)
-    error_code = int(runtime.cudaHostRegister(start, len(memory), _PINNED_FOR_EVERY_DEVICE))
-    if error_code == 0:
-        return lambda: runtime.cudaHostUnregister(start)
-    logger.warning("Could not pin %d bytes, so snapshots will be slower.", len(memory))
-    # CUDA reports the failure once more, at the next launch. This launch takes it, so that training's doesn't.
-    with contextlib.suppress(RuntimeError):
-        torch.zeros(1, device=gpu)
-    return lambda: None
-
-
-class Transfer:
-    """Copies tensors from devices to the host, on streams of its own, so that training's streams needn't wait.
-
-    Make it on the training thread: its streams begin after the work that this thread has queued so far. Any thread
-    may then call `copy`. Nothing here keeps later work from changing a tensor before it is copied.
-    """
-
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._streams: dict[torch.device, Any] = {}
-        for device in devices:
-            if device.type in _WITH_STREAMS:
-                module = torch.get_device_module(device)
-                self._streams[device] = module.Stream(device)
-                self._streams[device].wait_stream(module.current_stream(device))
-            elif device.type == "xla":
-                xla.run_pending(device)  # Otherwise each copy would run the pending graph again.
-
-    def copy(self, targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-        """Copies each source into its target on the host, and returns once all the values have arrived."""
-        with torch.no_grad():
-            for target, source in zip(targets, sources, strict=True):
-                stream = self._streams.get(source.device)
-                if stream:
-                    with torch.get_device_module(source.device).stream(stream):
-                        target.copy_(source, non_blocking=True)
-                elif source.device.type == "xla":
-                    target.copy_(source.cpu())
-                else:
-                    target.copy_(source)
-        for stream in self._streams.values():
-            stream.synchronize()
 
 
 class _Move(NamedTuple):

@@ -113,7 +113,9 @@ def _from_dtensor(tensor: Any, path: str) -> Sharded:
     if coordinate is not None:  # A rank outside the mesh holds nothing.
         placed = local_boxes(shape, tuple(mesh.shape), tuple(coordinate), cuts)
         shards = _views_of(local, placed, path)
-    return Sharded(tensor.dtype, shape, shards, _lowest_rank(mesh), mesh.device_type, id(tensor), tensor)
+    # With FSDP2's CPU offload, the shards aren't where the mesh is.
+    device = mesh.device_type if local.is_meta else local.device.type
+    return Sharded(tensor.dtype, shape, shards, _lowest_rank(mesh), device, id(tensor), tensor)
 
 
 def _cuts_of(placements: Sequence[Any], ndim: int, path: str) -> tuple[tuple[int, int], ...]:
