@@ -273,6 +273,8 @@ class Saver:
         staged, label, target, destination, meeting = write
         started = time.perf_counter()
         try:
+            with meeting:
+                staged = staged.settled()
             published, written = commit(staged, label, destination, meeting, self._earlier)
         except BaseException:
             target.abort()

@@ -3,12 +3,14 @@
 Each `judge_*` function runs on rank 0, with one message from every rank or from every distinct group of ranks.
 """
 
+import collections
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
 
+from relight._base.boxes import Box
 from relight._base.checksums import digest
 from relight._base.errors import UnsupportedValueError
 from relight._native import partitioner
@@ -17,27 +19,42 @@ from relight._native.schema import Holders, Layout
 from relight._ranks.world import Meeting
 from relight._source.byte_ranges import content_digests
 from relight._state.capture import Captured
+from relight._torch.fingerprint import fingerprints
 from relight._torch.sharding import Sharded
 
 
+class Agreed(NamedTuple):
+    """Who stores each component's tree, and who writes each tensor.
+
+    Attributes:
+        layout: It is None when one process writes only whole tensors. While there is a `comparison`, it is a guess.
+        comparison: What the ranks have yet to compare, if anything. Every rank has to finish it before the next round.
+    """
+
+    holders: dict[str, Holders]
+    layout: Layout | None
+    comparison: "Comparison | None" = None
+
+
 class Agreement:
-    """Remembers the partition of the last save, so that ranks make a new one only when their tensors have changed."""
+    """Remembers the partition of the last save, so that ranks make a new one only when their tensors have changed.
+
+    The training thread calls it, and not again until the last save's `Comparison` has ended.
+    """
 
     def __init__(self) -> None:
         self._last: tuple[Inventory, Partition] | None = None
+        self._comparison: Comparison | None = None
 
     def reach(
-        self, captured: Captured, meeting: Meeting, leaders: Sequence[int]
-    ) -> tuple[dict[str, Holders], Layout | None]:
-        """Collective. Returns who stores each component's tree, and who writes each tensor.
-
-        There is no layout when one process writes only whole tensors.
-        """
+        self, captured: Captured, meeting: Meeting, leaders: Sequence[int], lasting: Collection[int] = ()
+    ) -> Agreed:
+        """Collective. `lasting` has the addresses of the tensors that may be compared behind training."""
         world = meeting.world
         if world.size == 1 and not any(type(data) is Sharded for data in captured.data):
-            return dict.fromkeys(captured.trees, 0), None
+            return Agreed(dict.fromkeys(captured.trees, 0), None)
 
-        inventory = partitioner.inventory(captured, world.members[world.rank])
+        inventory = partitioner.inventory(captured, world.members[world.rank], lasting)
         has_changed = self._last is None or self._last[0] != inventory
         message = [has_changed, {name: digest(tree) for name, tree in captured.trees.items()}]
         any_has_changed, holders = meeting.decide(message, lambda messages: judge_trees(messages, leaders))
@@ -46,11 +63,42 @@ class Agreement:
             self._last = inventory, _agree_on_partition(inventory, meeting)
         _, partition = self._last
 
-        differing = partition.layout.differing
-        if partition.checked:
-            digests = msgspec.msgpack.encode(box_digests(captured, partition.checked))
-            differing = differing.union(meeting.decide_on_distinct(digests, judge_digests))
-        return holders, msgspec.structs.replace(partition.layout, differing=differing)
+        layout = partition.layout
+        if urgent := partition.checked - partition.postponed:
+            digests = box_digests(captured, urgent, partition.on_device)
+            layout = _with_differing(layout, _find_differing(digests, meeting))
+        if not partition.postponed:
+            return Agreed(holders, layout)
+        guess = partition.postponed.intersection(self._comparison.differing if self._comparison else ())
+        self._comparison = Comparison(captured, partition, layout, meeting)
+        return Agreed(holders, _with_differing(layout, guess), self._comparison)
+
+
+class Comparison:
+    """The comparison of a partition's postponed tensors. Whichever thread has the meeting calls `finish`, once.
+
+    Attributes:
+        size: How many bytes of those tensors this rank holds.
+        devices: Where they are.
+        differing: Those that have turned out to differ between ranks.
+    """
+
+    def __init__(self, captured: Captured, partition: Partition, layout: Layout, meeting: Meeting) -> None:
+        self._held = _boxes_held(captured, partition.postponed)
+        self._on_device = partition.on_device
+        self._layout = layout
+        self._meeting = meeting
+        self.size = sum(held.values.nbytes for held in self._held)
+        self.devices = {held.values.device for held in self._held}
+        self.differing: Sequence[str] = ()
+
+    def finish(
+        self,
+    ) -> Layout:
+        """Collective. Returns the true layout. The tensors are read on the calling thread's current streams."""
+        held, self._held = self._held, []  # The `Agreement` keeps this object, and must not keep the tensors alive.
+        self.differing = _find_differing(_hash(held, self._on_device), self._meeting)
+        return _with_differing(self._layout, self.differing)
 
 
 def judge_trees(messages: list[Any], leaders: Sequence[int]) -> tuple[bool, dict[str, Holders]]:
@@ -74,20 +122,50 @@ def judge_digests(reports: list[tuple[list[int], bytes]]) -> list[str]:
     return partitioner.find_differing([decoder.decode(report) for _, report in reports])
 
 
-def box_digests(captured: Captured, checked: Collection[str]) -> list[BoxDigest]:
-    """Hashes what this rank holds of the `checked` tensors."""
-    places: list[tuple[str, Any]] = []
-    views: list[torch.Tensor] = []
-    for (_, tensor, *_), data in zip(captured.leaves, captured.data, strict=True):
-        if tensor not in checked:
+def box_digests(captured: Captured, checked: Collection[str], on_device: Collection[str] = ()) -> list[BoxDigest]:
+    """Hashes what this rank holds of the `checked` tensors. Those in `on_device` stay where they are."""
+    return _hash(_boxes_held(captured, checked), on_device)
+
+
+class _Held(NamedTuple):
+    """A box of a tensor that this rank holds."""
+
+    tensor: str
+    box: Box | None
+    values: torch.Tensor
+
+
+def _boxes_held(captured: Captured, tensors: Collection[str]) -> list[_Held]:
+    held = []
+    for (_, tensor, _, _, _), data in zip(captured.leaves, captured.data, strict=True):
+        if tensor not in tensors:
             continue
         if isinstance(data, Sharded):
-            places += [(tensor, box) for box in partitioner.boxes_of(data)]
-            views += [view for _, view in data.shards]
+            boxes = partitioner.boxes_of(data)
+            held += [_Held(tensor, box, view) for box, (_, view) in zip(boxes, data.shards, strict=True)]
         elif isinstance(data, torch.Tensor):
-            places.append((tensor, None))
-            views.append(data)
-    return [(tensor, box, hashed) for (tensor, box), hashed in zip(places, content_digests(views), strict=True)]
+            held.append(_Held(tensor, None, data))
+    return held
+
+
+def _hash(held: list[_Held], on_device: Collection[str]) -> list[BoxDigest]:
+    groups: dict[tuple[torch.device, bool], list[_Held]] = collections.defaultdict(list)
+    for each in held:
+        groups[each.values.device, each.tensor in on_device].append(each)
+    digests = []
+    for (_, stays), group in groups.items():
+        hash_all = fingerprints if stays else content_digests
+        hashes = hash_all([each.values for each in group])
+        digests += [(each.tensor, each.box, hashed) for each, hashed in zip(group, hashes, strict=True)]
+    return digests
+
+
+def _find_differing(digests: list[BoxDigest], meeting: Meeting) -> list[str]:
+    return meeting.decide_on_distinct(msgspec.msgpack.encode(digests), judge_digests)
+
+
+def _with_differing(layout: Layout, more: Collection[str]) -> Layout:
+    return msgspec.structs.replace(layout, differing=layout.differing.union(more))
 
 
 def _agree_on_partition(inventory: Inventory, meeting: Meeting) -> Partition:

@@ -5,8 +5,9 @@ infinity is, so two maxima decide for a whole range, and bfloat16 needs no conve
 """
 
 import bisect
+import copy
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -59,9 +60,21 @@ class HealthCheck:
     """
 
     def __init__(self, captured: Captured, parts: Sequence[Part], files: Sequence[PackedFile]) -> None:
-        is_trained = _parameters_among(captured)
+        self._is_trained = _parameters_among(captured)
         self._tensors: dict[PackedFile, list[_Range]] = {}
         self._runs: dict[PackedFile, list[_Range]] = {}
+        self._add(captured, parts, files)
+
+    def extended(self, captured: Captured, parts: Sequence[Part], files: Sequence[PackedFile]) -> Self:
+        """A check that also knows some more files of the same save. Unlike a new one, it looks at no live module."""
+        extended = copy.copy(self)
+        extended._tensors = dict(self._tensors)
+        extended._runs = dict(self._runs)
+        extended._add(captured, parts, files)
+        return extended
+
+    def _add(self, captured: Captured, parts: Sequence[Part], files: Sequence[PackedFile]) -> None:
+        is_trained = self._is_trained
         for file in files:
             ranges = []
             for slot in file.slots:

@@ -9,7 +9,7 @@ import collections
 import heapq
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -19,7 +19,7 @@ from relight._base.errors import UnsupportedValueError
 from relight._native.checked_reads import family_in, writer_of
 from relight._native.schema import Holders, Layout, Share
 from relight._state.capture import Captured
-from relight._torch import devices, dtypes
+from relight._torch import devices, dtypes, fingerprint
 from relight._torch.sharding import Sharded
 
 _WORTH_A_WRITER = 4096  # bytes; every writer is one more index for each reader
@@ -41,6 +41,8 @@ class Listing(NamedTuple):
     dtype: str
     shape: Shape
     geometry: int  # a position in the rank's `Inventory.geometries`
+    on_device: bool  # whether it is better compared on its device than on the host
+    can_wait: bool  # whether it will stay as it is until the snapshot has been copied behind training
 
 
 class Inventory(NamedTuple):
@@ -55,6 +57,8 @@ class Partition(msgspec.Struct, frozen=True):
 
     layout: Layout  # its `differing` has only the tensors that can't be equal, whatever their values
     checked: frozenset[str]  # the tensors whose hashes must be compared at each save
+    on_device: frozenset[str]  # those of them that every holder compares on its device
+    postponed: frozenset[str]  # those of them that every holder can compare behind training
 
 
 class Part(NamedTuple):
@@ -94,25 +98,45 @@ def boxes_of(sharded: Sharded) -> list[Box | None]:
     return [None if box.size == sharded.shape else box for box, _ in sharded.shards]
 
 
-def inventory(captured: Captured, global_rank: int) -> Inventory:
-    """Lists this rank's tensors. One that isn't known to be shared with other ranks is in a family of its own."""
+def data_of(captured: Captured, part: Part) -> Any:
+    """The tensor that a part stands for. It is a stored one in a conversion."""
+    data = captured.data[part.item]
+    if isinstance(data, Sharded) and part.shard is not None:
+        _, shard = data.shards[part.shard]
+        return shard
+    return data
+
+
+def inventory(captured: Captured, global_rank: int, lasting: Collection[int] = ()) -> Inventory:
+    """Lists this rank's tensors. One that isn't known to be shared with other ranks is in a family of its own.
+
+    `lasting` has the addresses of the tensors that may be read behind training.
+    """
     replicas = captured.graph.replicas()
     # Negative, since rank 0 alone and a group that starts with rank 0 are different families.
     own_family = -1 - global_rank
     numbers: dict[tuple[Geometry, Shape | None], int] = {}
     catalog = []
-    for (_, tensor, dtype, shape, _), data in zip(captured.leaves, captured.data, strict=True):
+    for (_, tensor, dtype, shape, device), data in zip(captured.leaves, captured.data, strict=True):
         key: tuple[Geometry, Shape | None]
         if isinstance(data, Sharded):
             # A rank with no shard still belongs to the family, so it lists an empty box.
             boxes = boxes_of(data) or [Box.whole((0,) * max(len(shape), 1))]
             key = Geometry(data.family, tuple(boxes)), shape
+            shards = [shard for _, shard in data.shards]
+            # A rank with no shard has nothing to compare, and says the same as the others so that catalogs match.
+            on_device = fingerprint.suits(shards[0].device.type if shards else device)
+            can_wait = bool(lasting) and all(devices.address(shard) in lasting for shard in shards if shard.numel())
+        elif isinstance(data, torch.Tensor):
+            address = devices.address(data)
+            key = Geometry(replicas.get(address, own_family), (None,)), None
+            on_device = fingerprint.suits(device)
+            can_wait = address in lasting
         else:
-            family = own_family
-            if replicas and isinstance(data, torch.Tensor):
-                family = replicas.get(devices.address(data), own_family)
-            key = Geometry(family, (None,)), None
-        catalog.append(Listing(tensor, dtype, tuple(shape), numbers.setdefault(key, len(numbers))))
+            key = Geometry(own_family, (None,)), None
+            on_device = can_wait = False
+        geometry = numbers.setdefault(key, len(numbers))
+        catalog.append(Listing(tensor, dtype, tuple(shape), geometry, on_device, can_wait))
     return Inventory(catalog, [geometry for geometry, _ in numbers])
 
 
@@ -156,7 +180,9 @@ def make_partition(
     for (_, holder_count), load in loads.items():
         turns |= _take_turns(load, holder_count)
     layout = Layout([split.shares for split in splits.values()], turns, frozenset(differing))
-    return Partition(layout, frozenset(checked))
+    on_device = {tensor for tensor in checked if all(listing.on_device for _, listing in listings[tensor])}
+    postponed = {tensor for tensor in checked if all(listing.can_wait for _, listing in listings[tensor])}
+    return Partition(layout, frozenset(checked), frozenset(on_device), frozenset(postponed))
 
 
 def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Spread:

@@ -16,6 +16,7 @@ from relight._native.agreement import Agreement
 from relight._native.file_packer import PackedFile, pack
 from relight._native.file_writer import Payload
 from relight._native.health import HealthCheck
+from relight._native.late_comparison import Contents, LateComparison, can_afford
 from relight._native.partitioner import Part
 from relight._native.schema import Holders, Layout
 from relight._native.snapshot import Arena, ArenaSupplier, Overlap, SnapshotCopy
@@ -53,14 +54,28 @@ class Staged(NamedTuple):
     layout: Layout | None
     compress: bool
     overlap: Overlap | None = None  # the part of the snapshot that has yet to be copied
+    late: LateComparison | None = None  # While there is one, `files` and `layout` rest on a guess.
 
     @property
     def is_snapshot(self) -> bool:
         """Whether training may go on while this is written."""
         return isinstance(self.payload, Arena)
 
+    def settled(self) -> "Staged":
+        """Collective. Returns what to write, once the ranks have compared what they put off. Call it before a write."""
+        if self.late is None:
+            return self
+        try:
+            contents = self.late.amend(Contents(self.files, self.payload, self.health, self.layout))
+        except BaseException:
+            if self.overlap:
+                self.overlap.run()  # Training may be waiting for it.
+            raise
+        return self._replace(**contents._asdict(), late=None)
+
     def copying(self) -> contextlib.AbstractContextManager[Payload]:
         """Copies what `overlap` has put off, by the end of the block, and gives the payload to write from."""
+        assert self.late is None, "what is written must not rest on a guess"
         if self.overlap:
             return self.overlap.running(self.payload)
         return contextlib.nullcontext(self.payload)
@@ -105,12 +120,17 @@ class Stager:
         """Collective. `source` and `arena_for` are those of the `SaveRequest`."""
         rank = meeting.world.rank
         same_folder = {other for other, leader in enumerate(leaders) if leader == leaders[rank]}
-        holders, layout = self._agreement.reach(captured, meeting, leaders)
+        stepped = captured.graph.stepped() if self._settings.overlap else []
+        lasting = set(map(address_of, stepped)) - {0}
+        holders, layout, comparison = self._agreement.reach(captured, meeting, leaders, lasting)
+        # A caller's arena is made for the files that are planned now, and has no room for more.
+        if comparison and (arena_for or not can_afford(comparison)):
+            layout, comparison = comparison.finish(), None
         packing = self._pack(captured, layout, rank, same_folder)
 
         tensors: list[Any] = captured.data
         if layout is not None:
-            tensors = [_tensor_of(captured, part) for part in packing.parts]
+            tensors = [partitioner.data_of(captured, part) for part in packing.parts]
         trees = {
             name: tree for name, tree in captured.trees.items() if partitioner.holder_for(holders[name], rank) == rank
         }
@@ -121,10 +141,14 @@ class Stager:
             arena_for = self._arena_for
         if arena_for and (arena := arena_for(packing.files, packing.devices_of(tensors))):
             payload = arena
-            overlap = self._take_snapshot(arena, captured, packing, tensors)
+            overlap = self._take_snapshot(arena, packing, tensors, stepped, lasting)
         else:
             payload = StreamedPayload(tensors, source)
-        return Staged(packing.files, payload, packing.health, trees, holders, layout, self._settings.compress, overlap)
+        late = None
+        if comparison:
+            late = LateComparison(comparison, captured, packing.parts, rank, same_folder, FILE_SIZE)
+        compress = self._settings.compress
+        return Staged(packing.files, payload, packing.health, trees, holders, layout, compress, overlap, late)
 
     def release(self) -> None:
         """Gives up the arena's memory. The next save allocates it again."""
@@ -166,38 +190,38 @@ class Stager:
         return self._arena
 
     def _take_snapshot(
-        self, arena: Arena, captured: Captured, packing: _Packing, tensors: list[torch.Tensor]
+        self,
+        arena: Arena,
+        packing: _Packing,
+        tensors: list[torch.Tensor],
+        stepped: list[torch.Tensor],
+        lasting: set[int],
     ) -> Overlap | None:
         views = arena.views(packing.files, tensors)
         if self._settings.overlap:
-            return _copy_with_overlap(views, tensors, captured.graph.stepped(), packing.on_host)
+            return _copy_with_overlap(views, tensors, stepped, lasting, packing.on_host)
         SnapshotCopy(views, tensors, packing.on_host).run()
         return None
 
 
 def _copy_with_overlap(
-    views: list[torch.Tensor], tensors: list[torch.Tensor], stepped: list[torch.Tensor], on_host: bool
+    views: list[torch.Tensor],
+    tensors: list[torch.Tensor],
+    stepped: list[torch.Tensor],
+    lasting: set[int],
+    on_host: bool,
 ) -> Overlap:
-    """Copies everything now, except for the `stepped` tensors, which only an optimizer's step changes."""
-    can_wait = set(map(address_of, stepped)) - {0}
+    """Copies everything now, except what is at the `lasting` addresses of the tensors that only a step changes."""
     now: list[int] = []
     later: list[int] = []
     for part, address in enumerate(map(devices.address, tensors)):
-        (later if address in can_wait else now).append(part)
+        (later if address in lasting else now).append(part)
 
     def copy_of(parts: list[int]) -> SnapshotCopy:
         return SnapshotCopy([views[part] for part in parts], [tensors[part] for part in parts], on_host)
 
     copy_of(now).run()
     return Overlap(copy_of(later), later, stepped)
-
-
-def _tensor_of(captured: Captured, part: Part) -> Any:
-    data = captured.data[part.item]
-    if isinstance(data, Sharded) and part.shard is not None:
-        _, shard = data.shards[part.shard]
-        return shard
-    return data
 
 
 def _frozen_items(captured: Captured) -> set[int]:
