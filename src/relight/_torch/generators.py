@@ -1,6 +1,6 @@
 """Captures and sets the global generators: those of `random`, NumPy, torch, and each accelerator that is in use.
 
-Their *states* are a dict of plain data, by the names in `_GENERATORS`. That dict is stored in checkpoints, so its keys
+Their *states* are a dict of plain data, by the names in `_generators`. That dict is stored in checkpoints, so its keys
 must not change. The `_pack` functions turn a library's own form of a state into ours, and `_unpack` turns it back.
 """
 
@@ -21,24 +21,34 @@ from relight._torch.xla import generator_at
 
 def capture() -> dict[str, Any]:
     """Returns the state of every generator in use. It draws nothing and wakes no device."""
-    return {name: generator.get() for name, generator in _GENERATORS.items() if generator.in_use()}
+    return {name: generator.get() for name, generator in _generators().items() if generator.in_use()}
 
 
 def restore(states: Mapping[str, Any]) -> list[str]:
     """Sets every generator that it can, and returns a note for each of the others, which stay as they are."""
     notes = []
+    known = _generators()
     for name, state in states.items():
-        if name not in _GENERATORS:
-            notes.append(f"The {name} generator was not restored: this version of relight doesn't know it.")
+        if name not in known:
+            notes.append(f"The {name} generator was not restored: this process doesn't know of it.")
             continue
         try:
-            notes += _GENERATORS[name].set(state) or []
+            notes += known[name].set(state) or []
         except Exception as error:  # Each library has its own errors, and the other generators can still be set.
             notes.append(f"The {name} generator was not restored: {str(error) or repr(error)}")
-    for name, generator in _GENERATORS.items():
+    for name, generator in known.items():
         if name not in states and generator.in_use():
             notes.append(f"The {name} generator is in use, but no state was stored for it.")
     return notes
+
+
+def has_hidden_generator(layer: torch.nn.RNNBase) -> bool:
+    """Whether cuDNN, or another vendor's library like it, draws the layer's dropout from a state of its own."""
+    weights = list(layer.parameters())
+    is_trained = layer.training or any(weight.requires_grad for weight in weights)
+    if not (layer.dropout and layer.num_layers > 1 and is_trained and torch.backends.cudnn.enabled):
+        return False
+    return any(weight.device.type in ("cuda", _added_kind()) for weight in weights)
 
 
 def seed(value: int) -> None:
@@ -212,7 +222,7 @@ def _current_first(indexes: Sequence[int], current: int) -> list[int]:
 
 
 def _devices_in_use(kind: str) -> list[int]:
-    """Returns the indexes of the "cuda" or "xpu" devices that this process has used, without waking any."""
+    """Returns the indexes of the devices of a kind, such as "cuda", that this process has used, without waking any."""
     module = getattr(torch, kind)
     if not module.is_initialized():
         return []
@@ -230,7 +240,7 @@ def _get_devices(kind: str) -> dict[str, Any]:
 
 
 def _set_devices(kind: str, state: Mapping[str, Any]) -> list[str]:
-    """Sets the generators of the "cuda" or "xpu" devices, and returns a note for each that it can't."""
+    """Sets the generators of the devices of a kind, and returns a note for each that it can't."""
     module = getattr(torch, kind)
     if not module.is_available():
         raise RuntimeError(f"this process has no {kind} device.")
@@ -282,7 +292,20 @@ def _one_for_each_device(kind: str) -> _Generator:
     )
 
 
-_GENERATORS = {
+def _added_kind() -> str:
+    """The name of the kind of device that a package such as `torch_npu` may have added to torch."""
+    return torch._C._get_privateuse1_backend_name()
+
+
+def _generators() -> dict[str, _Generator]:
+    kind = _added_kind()
+    module = getattr(torch, kind, None)
+    if all(hasattr(module, name) for name in ("init", "get_rng_state", "set_rng_state", "memory_reserved")):
+        return _BUILT_IN | {kind: _one_for_each_device(kind)}
+    return _BUILT_IN
+
+
+_BUILT_IN = {
     "python": _Generator(get=lambda: _pack_python(random.getstate()), set=_set_python),
     "numpy": _Generator(get=lambda: _pack_numpy(np.random.get_state(legacy=False)), set=_set_numpy),
     "torch": _Generator(get=lambda: _to_bytes(torch.get_rng_state()), set=_set_torch),

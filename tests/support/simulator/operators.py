@@ -125,10 +125,12 @@ def _copy(target, source, non_blocking=False):
     if blocks:
         stream.mark()()
     # The bits travel as they are, and torch then mends the signs, whether or not the bits have arrived.
+    bits = _memory_of(target, False)
+    launch = stream.put if on_device is target else lambda kernel: kernel()
     if target.is_conj() != source.is_conj():
-        target.conj_physical_()
+        launch(bits.conj_physical_)
     if target.is_neg() != source.is_neg():
-        target.neg_()
+        launch(bits.neg_)
     return target
 
 

@@ -5,7 +5,9 @@ A stream runs nothing until something waits for it, so code that leaves out a wa
 
 import collections
 import contextlib
+import functools
 import struct
+import sys
 import threading
 
 import torch
@@ -17,6 +19,10 @@ counts = collections.Counter()  # See `simulator.counting`.
 contexts = set()  # The devices on which this process would have a CUDA context.
 pinned = {}  # The size of each page-locked range, by its address.
 reserved = [0] * DEVICES
+waits = set()  # The lines of the library that have waited for the device, or had one stream wait for another.
+left_out = set()  # The lines for which doing so has no effect.
+
+_HELPERS = ("relight._torch.streams", "relight._torch.devices")
 
 _running = threading.RLock()
 _streams = []  # The default ones come first.
@@ -44,6 +50,27 @@ def _index(device=None):
 def _call_runtime():
     """A call that names no device makes a context on the thread's current one."""
     contexts.add(_current.device)
+
+
+def _ordering(function):
+    """Marks a call that orders work. Where the library makes one, it is noted in `waits`, and may be left out."""
+
+    @functools.wraps(function)
+    def noted(*args, **kwargs):
+        place = _place_in_library(sys._getframe(1))
+        if place:
+            waits.add(place)
+        if place not in left_out:
+            function(*args, **kwargs)
+
+    return noted
+
+
+def _place_in_library(frame):
+    """The line of relight that wants a wait, above the helpers that only pass the wish on."""
+    while (name := frame.f_globals.get("__name__", "")) in _HELPERS:
+        frame = frame.f_back
+    return f"{name}:{frame.f_lineno}" if name.startswith("relight.") else None
 
 
 class Stream:
@@ -76,6 +103,7 @@ class Stream:
 
         return run
 
+    @_ordering
     def synchronize(self):
         counts["syncs"] += 1
         self.mark()()
@@ -83,9 +111,11 @@ class Stream:
     def query(self):
         return self._ran == self._sent
 
+    @_ordering
     def wait_stream(self, other):
         self.put(other.mark())
 
+    @_ordering
     def wait_event(self, event):
         self.put(event.run)
 
@@ -105,13 +135,14 @@ class Event:
     def wait(self, stream=None):
         (stream or current_stream()).wait_event(self)
 
+    @_ordering
     def synchronize(self):
         _call_runtime()
         counts["syncs"] += 1
         self.run()
 
 
-class Graph:
+class CUDAGraph:
     """Work that is recorded once and queued many times, with no Python in between, as in a CUDA graph."""
 
     def __init__(self):
@@ -184,6 +215,7 @@ def stream(chosen):
             set_stream(earlier)
 
 
+@_ordering
 def synchronize(device=None):
     counts["syncs"] += 1
     index = _index(device)

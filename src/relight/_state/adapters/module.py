@@ -58,6 +58,7 @@ def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     info = stored.info if is_node else {}
     _plan_buckets(anatomy, info.get("buckets"), path, planner)
     module_checks.check_replicas(anatomy, info, path, planner)
+    module_checks.check_recurrent_dropout(anatomy, path, planner)
     return _ModuleRestore(anatomy, _frozen_keys(live), entries, path, planner).plan(info)
 
 

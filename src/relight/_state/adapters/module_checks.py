@@ -10,7 +10,7 @@ from relight._base.tree import Node, PerRank
 from relight._state import fingerprints
 from relight._state.adapter_interface import Planner
 from relight._state.stored_state import ABSENT
-from relight._torch import ddp, fsdp1, optimizers
+from relight._torch import ddp, fsdp1, generators, optimizers
 from relight._torch.wrappers import Anatomy
 
 
@@ -72,6 +72,24 @@ def check_replicas(anatomy: Anatomy, info: dict[str, Any], path: str, planner: P
             f"DDP needs equal parameters on every rank, but the ranks saved different {shorten(differing, 4)}. "
             "Restore into the model before wrapping it, and DDP then takes rank 0's",
         )
+
+
+def check_recurrent_dropout(anatomy: Anatomy, path: str, planner: Planner) -> None:
+    """Reports the recurrent layers whose dropout draws from a generator that can't be stored."""
+    if not planner.options.rng:
+        return
+    layers = [(prefix, module) for prefix, module in anatomy.modules if isinstance(module, torch.nn.RNNBase)]
+
+    def check() -> None:  # It comes last, since the restore may give a layer on `meta` its device.
+        names = [prefix[:-1] or "the root module" for prefix, layer in layers if generators.has_hidden_generator(layer)]
+        if names:
+            planner.findings.inexact(
+                f"{path}: cuDNN keeps the state of the dropout in {shorten(names, 4)} to itself, so the masks differ "
+                "from here on. For an exact resume, stack single layers with nn.Dropout between them"
+            )
+
+    if layers:
+        planner.afterwards(check)
 
 
 def check_parameters_stay(anatomy: Anatomy, path: str, planner: Planner) -> None:

@@ -10,6 +10,7 @@ from relight._source.stored_tensors import StoredTensor
 from relight._state import held_values, loaded_classes, parameter_flags, read_back, strides
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import added_groups, flat_optimizer, hyperparameters, optimizer_attributes, stateful
+from relight._state.adapters.optimizer_scalars import scalar_device
 from relight._state.adapters.optimizer_shapes import problem_with_state
 from relight._state.adapters.optimizer_slots import (
     Key,
@@ -277,6 +278,7 @@ class _OptimizerRestore:
         parameter = planner.restored_form(slot.parameter)
         live_state = self._live_state.get(slot.parameter, {})
         planned = self._states.setdefault(slot.position, {})
+        group = self._groups[slot.group]
         is_whole = True
         for name, stored in stored_state.items():
             live = live_state.get(name)
@@ -285,11 +287,10 @@ class _OptimizerRestore:
                 cls = type(self._optimizer)
                 planned[name] = planner.plan_value(stored, f"{path}/{name}", live, device=parameter.device, owner=cls)
                 is_whole &= len(planner.findings.missing) == problem_count
-            elif name == "step" and not stored.shape:
-                group = self._groups[slot.group]
-                counts_on_device = group.get("capturable") or group.get("fused")
-                device = parameter.device if counts_on_device else "cpu"
-                planned[name] = planner.plan_value(stored, f"{path}/{name}", device=device)
+            elif not stored.shape and (device := scalar_device(name, stored_state, parameter, group, self._optimizer)):
+                # A captured graph goes on using the live tensor. Under FSDP1, several slots would ask for that one.
+                like = live if type(live) is torch.Tensor and not slot.segment else None
+                planned[name] = planner.plan_value(stored, f"{path}/{name}", like, device=device)
             elif slot.segment and stored.shape == slot.shape:
                 if (slot.position, name) not in self._flat_tensors:
                     self._flat_tensors[slot.position, name] = _flat_target(live, parameter, stored.dtype)
