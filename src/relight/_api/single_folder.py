@@ -6,6 +6,7 @@ from relight._base.errors import RunConflictError, StorageError
 from relight._native import commits, deleter, schema
 from relight._native.commits import Commit
 from relight._native.committer import Destination, Label
+from relight._native.copier import Copier
 from relight._native.deletion_planner import plan_deletions
 from relight._native.ledger import Ledger
 from relight._native.topology import find_leaders
@@ -55,7 +56,22 @@ class SingleFolder:
             self._lock()
             self._clear(root_too=True)
 
-    def _claim(self) -> tuple[str, int]:
+    def remove_debris(self) -> None:
+        """Deletes what killed saves have left, and the folder too if there is nothing else in it."""
+        with self._cleanup:
+            self._cleanup.callback(self._folder.delete_if_empty)
+            self._lock()
+            self._clear()
+
+    def receive(self, commit: Commit, copier: Copier) -> None:
+        """Puts a copy of a checkpoint here. What was here before stays whole until the copy is."""
+        with self._cleanup:
+            self._claim(commit.root.attempt)
+            assert self._ledger
+            copier.copy_files(commit, self._folder)
+            self.finish(commits.publish_as_owner(self._folder, commit.root, self._ledger.check))
+
+    def _claim(self, attempt: str | None = None) -> tuple[str, int]:
         """Locks the folder and clears its debris. Returns the attempt and the sequence number for its next commit."""
         folder = self._folder
         entry = folder.parent().stat(folder.name) if folder.name else None
@@ -65,7 +81,7 @@ class SingleFolder:
         ledger = self._lock()
         self._clear()  # Otherwise each killed overwrite would take more of the disk.
 
-        attempt = schema.new_attempt()
+        attempt = attempt or schema.new_attempt()
         earlier = []
         if self._root is not None:
             ledger.announce_replacement(folder.name, attempt)

@@ -239,6 +239,12 @@ class Loader(ABC):
             # The last iterator gave no batch, so its epoch starts afresh.
             self._start_epoch(self._epoch)
 
+    def _close_pass(self) -> None:
+        """Does now what the next `iter()` would, for a caller who knows that the current pass is done with."""
+        if self._opened:
+            self._abandon()
+            self._start_epoch(self._epoch_after_break() if self._begun else self._epoch)
+
     def _pass_was_left(self) -> bool:
         return self._begun and self._current_pass() is None
 
