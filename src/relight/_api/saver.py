@@ -1,11 +1,12 @@
 """The one way to save. `relight.save`, the `Checkpointer`, `convert` and the integrations all end in `Saver.save`."""
 
+import contextlib
 import dataclasses
 import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from torch.utils.hooks import RemovableHandle
@@ -45,6 +46,7 @@ class SaveRequest:
         source: The checkpoint to read from, if `components` holds tensors that are still stored.
         arena_for: Supplies the memory for this save's snapshot, in place of the `Saver`'s own. It is called on the
             training thread, after the target's `reserve`.
+        later_leaders: Those of a folder that the same snapshot may be written to as well, by `Saver.save_staged`.
         began: When training started to wait for this save, by `time.perf_counter`.
     """
 
@@ -56,6 +58,7 @@ class SaveRequest:
     files: SideFiles | None = None
     source: Source | None = None
     arena_for: ArenaSupplier | None = None
+    later_leaders: Sequence[int] | None = None
     began: float = dataclasses.field(default_factory=time.perf_counter)
 
 
@@ -150,7 +153,7 @@ class Saver:
         """Whether the caller was itself called by a target's `finish`, as `on_commit` is."""
         return self._finishing_thread == threading.get_ident()
 
-    def save(self, request: SaveRequest, target: SaveTarget, meeting: Meeting) -> None:
+    def save(self, request: SaveRequest, target: SaveTarget, meeting: Meeting) -> Staged:
         """Collective. Saves `request` to `target`. `meeting` belongs to this save from here on."""
         with collector_paused(), meeting:
             stager = self._free_stager(target.location)
@@ -159,7 +162,9 @@ class Saver:
             try:
                 if request.files and meeting.world.rank in destination.leaders:
                     captured = with_side_files(captured, request.files.read(is_required=meeting.world.rank == 0))
-                staged = stager.stage(captured, meeting, destination.leaders, request.source, request.arena_for)
+                staged = stager.stage(
+                    captured, meeting, destination.leaders, request.source, request.arena_for, request.later_leaders
+                )
                 write = _Write(staged, request.label, target, destination, meeting)
                 if staged.is_snapshot:
                     task = self._queue_write(write, stager, request.began)
@@ -175,6 +180,33 @@ class Saver:
             self._overlap = staged.overlap
         else:
             self._write(write, lambda: time.perf_counter() - request.began)
+        return staged
+
+    def save_staged(
+        self,
+        get_staged: Callable[[], Staged],
+        request: SaveRequest,
+        target: SaveTarget,
+        destination: Destination,
+        meeting: Meeting,
+    ) -> None:
+        """Collective. Writes a snapshot that another `Saver` has taken, in the background.
+
+        This one must be idle, and the caller has reserved `destination`. The save thread calls `get_staged`.
+        """
+        stall = time.perf_counter() - request.began
+
+        def work() -> None:
+            with _failure_logged(destination):
+                try:
+                    with meeting:
+                        staged = get_staged()._replace(compress=self._settings.compress)
+                except BaseException:
+                    target.abort()
+                    raise
+                self._write(_Write(staged, request.label, target, destination, meeting), lambda: stall)
+
+        self._enqueue(work, target.location, None).start()
 
     def after_saves(self, location: str, action: Callable[[], None]) -> None:
         """Runs `action` on `location` once every earlier save is durable, and not at all if one of them fails."""
@@ -254,11 +286,8 @@ class Saver:
                 if previous:
                     previous.wait()
             finally:  # A save doesn't depend on the one before it.
-                try:
+                with _failure_logged(write.destination):
                     self._write(write, lambda: stall)
-                except BaseException as error:  # The next call raises it, but there may be none.
-                    logger.error("Saving %s failed: %s", write.destination.folder, error)
-                    raise
 
         return self._enqueue(work, write.target.location, stager)
 
@@ -283,8 +312,10 @@ class Saver:
             try:
                 cost = Cost(stall(), time.perf_counter() - started, written.size)
                 self._costs = self._costs.plus(cost)
-                logger.info("Saved %s: stalled %.3f s, wrote for %.3f s, %d bytes", destination.folder, *cost)
-                if self._settings.incremental and not label.partial:
+                is_durable = self._settings.is_durable
+                level = logging.INFO if is_durable else logging.DEBUG
+                logger.log(level, "Saved %s: stalled %.3f s, wrote for %.3f s, %d bytes", destination.folder, *cost)
+                if self._settings.incremental and is_durable and not label.partial:
                     self._earlier = [EarlierFile(destination.folder, file) for file in written.files]
             finally:
                 self._finish(target, published)
@@ -296,3 +327,13 @@ class Saver:
             target.finish(published)
         finally:
             self._finishing_thread = None
+
+
+@contextlib.contextmanager
+def _failure_logged(destination: Destination) -> Iterator[None]:
+    """For work behind training. The next call raises its error, but there may be none."""
+    try:
+        yield
+    except BaseException as error:
+        logger.error("Saving %s failed: %s", destination.folder, error)
+        raise

@@ -67,13 +67,16 @@ class _Unplaced(NamedTuple):
     size: int
 
 
-def pack(captured: Captured, parts: Sequence[Part], frozen: Collection[int], limit: int) -> list[PackedFile]:
+def pack(
+    captured: Captured, parts: Sequence[Part], frozen: Collection[int], limit: int, apart: Collection[Part] = ()
+) -> list[PackedFile]:
     """Puts `parts` into files that hold one component each, and about `limit` bytes.
 
-    The `frozen` items get files of their own, so that those files are the same from one save to the next.
+    The `frozen` items get files of their own, so that those files are the same from one save to the next. So do the
+    parts in `apart`, so that they can be left out.
     """
-    groups: dict[tuple[str, bool], list[list[_Unplaced]]] = {}
-    filled: dict[tuple[str, bool], int] = collections.defaultdict(int)
+    groups: dict[tuple[str, bool, bool], list[list[_Unplaced]]] = {}
+    filled: dict[tuple[str, bool, bool], int] = collections.defaultdict(int)
     for number, (item, shard) in enumerate(parts):
         _, tensor, dtype, shape, _ = captured.leaves[item]
         data = captured.data[item]
@@ -82,14 +85,14 @@ def pack(captured: Captured, parts: Sequence[Part], frozen: Collection[int], lim
             box = data.shards[shard][0]
             shape = box.size
         size = math.prod(shape) * dtypes.BY_NAME[dtype].itemsize
-        key = (captured.components[item], item in frozen)
+        key = (captured.components[item], item in frozen, parts[number] in apart)
         would_overflow = filled[key] > 0 and filled[key] + size > limit
         if key not in groups or would_overflow:
             groups.setdefault(key, []).append([])
             filled[key] = 0
         groups[key][-1].append(_Unplaced(number, tensor, dtype, tuple(shape), box, size))
         filled[key] += size
-    return [_pack_file(component, entries) for (component, _), files in groups.items() for entries in files]
+    return [_pack_file(component, entries) for (component, *_), files in groups.items() for entries in files]
 
 
 def _pack_file(component: str, entries: list[_Unplaced]) -> PackedFile:

@@ -187,6 +187,7 @@ class Overlap:
         progress when the copy ended would be missed by a check at that moment.
         """
         self.wait()
+        self.wait_for_part(max(self._parts, default=-1))  # It raises if the copy has failed.
         if changed := self._changed:
             raise CheckpointError(
                 f"{len(changed)} parameters or optimizer tensors, the first of shape {list(changed[0].shape)}, were "

@@ -35,12 +35,16 @@ _INCREMENTAL_FILE_SIZE = 64 << 20  # smaller, because a file is linked or writte
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SaveSettings:
-    """How to save. With `snapshot`, tensors are copied and written in the background, and otherwise streamed."""
+    """How to save. With `snapshot`, tensors are copied and written in the background, and otherwise streamed.
+
+    `is_durable` is False for the snapshots in a `Memory` folder, whose files are reused and so are never linked to.
+    """
 
     snapshot: bool = False
     overlap: bool = False
     incremental: bool = False
     compress: bool = False
+    is_durable: bool = True
 
 
 class Staged(NamedTuple):
@@ -55,6 +59,7 @@ class Staged(NamedTuple):
     compress: bool
     overlap: Overlap | None = None  # the part of the snapshot that has yet to be copied
     late: LateComparison | None = None  # While there is one, `files` and `layout` rest on a guess.
+    surplus: Collection[PackedFile] = ()  # the files that a write into the `later_leaders`' folder leaves out
 
     @property
     def is_snapshot(self) -> bool:
@@ -89,6 +94,7 @@ class _Packing(NamedTuple):
     files: list[PackedFile]
     health: HealthCheck
     on_host: bool
+    surplus: frozenset[PackedFile]
 
     def devices_of(self, tensors: list[torch.Tensor]) -> set[torch.device]:
         if self.on_host:
@@ -116,17 +122,18 @@ class Stager:
         leaders: Sequence[int],
         source: Source | None = None,
         arena_for: ArenaSupplier | None = None,
+        later_leaders: Sequence[int] | None = None,
     ) -> Staged:
-        """Collective. `source` and `arena_for` are those of the `SaveRequest`."""
+        """Collective. `source`, `arena_for` and `later_leaders` are those of the `SaveRequest`."""
         rank = meeting.world.rank
-        same_folder = {other for other, leader in enumerate(leaders) if leader == leaders[rank]}
+        same_folder = _same_folder(leaders, rank)
         stepped = captured.graph.stepped() if self._settings.overlap else []
         lasting = set(map(address_of, stepped)) - {0}
         holders, layout, comparison = self._agreement.reach(captured, meeting, leaders, lasting)
         # A caller's arena is made for the files that are planned now, and has no room for more.
         if comparison and (arena_for or not can_afford(comparison)):
             layout, comparison = comparison.finish(), None
-        packing = self._pack(captured, layout, rank, same_folder)
+        packing = self._pack(captured, layout, rank, leaders, later_leaders or leaders)
 
         tensors: list[Any] = captured.data
         if layout is not None:
@@ -147,15 +154,17 @@ class Stager:
         late = None
         if comparison:
             late = LateComparison(comparison, captured, packing.parts, rank, same_folder, FILE_SIZE)
-        compress = self._settings.compress
-        return Staged(packing.files, payload, packing.health, trees, holders, layout, compress, overlap, late)
+        staged = Staged(packing.files, payload, packing.health, trees, holders, layout, self._settings.compress)
+        return staged._replace(overlap=overlap, late=late, surplus=packing.surplus)
 
     def release(self) -> None:
         """Gives up the arena's memory. The next save allocates it again."""
         self._arena = None
         self._packing = None
 
-    def _pack(self, captured: Captured, layout: Layout | None, rank: int, same_folder: Collection[int]) -> _Packing:
+    def _pack(
+        self, captured: Captured, layout: Layout | None, rank: int, leaders: Sequence[int], later_leaders: Sequence[int]
+    ) -> _Packing:
         frozen: set[int] = set()
         file_size = FILE_SIZE
         if self._settings.incremental:
@@ -164,13 +173,11 @@ class Stager:
 
         key = (captured.leaves, captured.components, frozen, layout)
         if self._packing is None or self._packing.key != key:
-            if layout is None:
-                parts = [Part(item) for item in range(len(captured.leaves))]
-            else:
-                parts = partitioner.own_parts(captured, layout, rank, same_folder)
+            parts, apart = _own_parts(captured, layout, rank, leaders, later_leaders)
             on_host = all(device == "cpu" for *_, device in captured.leaves)
-            files = pack(captured, parts, frozen, file_size)
-            self._packing = _Packing(key, parts, files, HealthCheck(captured, parts, files), on_host)
+            files = pack(captured, parts, frozen, file_size, apart)
+            surplus = frozenset(file for file in files if parts[file.slots[0].part] in apart)
+            self._packing = _Packing(key, parts, files, HealthCheck(captured, parts, files), on_host, surplus)
         return self._packing
 
     def _arena_for(self, files: Sequence[PackedFile], on: Collection[torch.device]) -> Arena | None:
@@ -202,6 +209,23 @@ class Stager:
             return _copy_with_overlap(views, tensors, stepped, lasting, packing.on_host)
         SnapshotCopy(views, tensors, packing.on_host).run()
         return None
+
+
+def _same_folder(leaders: Sequence[int], rank: int) -> set[int]:
+    return {other for other, leader in enumerate(leaders) if leader == leaders[rank]}
+
+
+def _own_parts(
+    captured: Captured, layout: Layout | None, rank: int, leaders: Sequence[int], later_leaders: Sequence[int]
+) -> tuple[list[Part], set[Part]]:
+    """What `rank` has to write, now or later, and those of the parts that it doesn't have to write later."""
+    if layout is None:
+        return [Part(item) for item in range(len(captured.leaves))], set()
+    now = partitioner.own_parts(captured, layout, rank, _same_folder(leaders, rank))
+    if later_leaders == leaders:
+        return now, set()
+    later = partitioner.own_parts(captured, layout, rank, _same_folder(later_leaders, rank))
+    return list(dict.fromkeys([*now, *later])), set(now).difference(later)
 
 
 def _copy_with_overlap(
