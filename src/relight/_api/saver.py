@@ -24,8 +24,9 @@ from relight._native.snapshot import ArenaSupplier, Overlap
 from relight._native.stager import SaveSettings, Staged, Stager
 from relight._ranks.world import Meeting
 from relight._source.source import Source
+from relight._state import forecast
 from relight._state.capture import Captured, EncodingCache, capture
-from relight._state.components import capture_run, with_side_files
+from relight._state.components import capture_run, rehearse, with_side_files
 from relight._torch import captured_graphs
 
 logger = logging.getLogger("relight")
@@ -126,6 +127,8 @@ class Saver:
         self._costs = Costs()
         self._earlier: list[EarlierFile] = []
         self._finishing_thread: int | None = None
+        self._wants_preparing = settings.snapshot
+        self._other_bytes = 0  # What the last rehearsal found in the components that `prepare` leaves alone.
 
     @property
     def costs(self) -> Costs:
@@ -153,8 +156,28 @@ class Saver:
         """Whether the caller was itself called by a target's `finish`, as `on_commit` is."""
         return self._finishing_thread == threading.get_ident()
 
+    def rehearse(self, components: Mapping[str, Any]) -> None:
+        """Raises now what a save of `components` would raise hours later."""
+        captured = rehearse(components, ADAPTERS)
+        self._other_bytes = forecast.size_outside(captured, forecast.passive_components(components))
+
+    def prepare(self, components: Mapping[str, Any], world_size: int, has_stepped: bool) -> None:
+        """Does ahead of the first save what would make it stall longer than later ones. Every rank calls it alike.
+
+        It does nothing after a save, or after a call that came once training `has_stepped`, when the state is complete.
+        """
+        if not self._wants_preparing:
+            return
+        self._wants_preparing = not has_stepped
+        if self._settings.overlap:
+            self._hook_steps()
+        with collector_paused(), contextlib.suppress(Exception):  # If it matters, the save will raise it.
+            captured = rehearse(forecast.passive_components(components), ADAPTERS, self._cache)
+            self._stagers[0].prepare(captured, self._other_bytes, world_size)
+
     def save(self, request: SaveRequest, target: SaveTarget, meeting: Meeting) -> Staged:
         """Collective. Saves `request` to `target`. `meeting` belongs to this save from here on."""
+        self._wants_preparing = False
         with collector_paused(), meeting:
             stager = self._free_stager(target.location)
             captured = self._capture(request, meeting)
@@ -275,9 +298,13 @@ class Saver:
             return capture(request.components, ADAPTERS)
         return capture_run(request.components, ADAPTERS, meeting.world, request.only, request.gradients, self._cache)
 
-    def _queue_write(self, write: _Write, stager: Stager, began: float) -> Task:
-        if write.staged.overlap and not self._step_hook:
+    def _hook_steps(self) -> None:
+        if not self._step_hook:
             self._step_hook = captured_graphs.before_each_step(self.wait_snapshot)
+
+    def _queue_write(self, write: _Write, stager: Stager, began: float) -> Task:
+        if write.staged.overlap:
+            self._hook_steps()
         previous = self._queue[-1].task if self._queue else None
         stall = time.perf_counter() - began
 

@@ -38,6 +38,11 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)
 
 
+def touch(memory: memoryview) -> None:
+    """Has the kernel map the pages of new memory now, so that a copy into it takes no faults. Other threads run on."""
+    ctypes.memset(address_of(memory), 0, len(memory))
+
+
 def address_of(memory: memoryview) -> int:
     """Returns the address of the first byte of a writable buffer."""
     return ctypes.addressof(ctypes.c_char.from_buffer(memory))

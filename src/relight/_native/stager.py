@@ -2,17 +2,14 @@
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from relight._base.available_memory import available_memory
-from relight._base.errors import CheckpointWarning
-from relight._base.memory import allocate
 from relight._native import partitioner
 from relight._native.agreement import Agreement
+from relight._native.arena_keeper import ArenaKeeper
 from relight._native.file_packer import PackedFile, pack
 from relight._native.file_writer import Payload
 from relight._native.health import HealthCheck
@@ -23,13 +20,13 @@ from relight._native.snapshot import Arena, ArenaSupplier, Overlap, SnapshotCopy
 from relight._native.streamed_payload import StreamedPayload
 from relight._ranks.world import Meeting
 from relight._source.source import Source
+from relight._state import forecast
 from relight._state.capture import Captured
 from relight._state.component_graph import address_of
 from relight._torch import devices
 from relight._torch.sharding import Sharded
 
 FILE_SIZE = 2 << 30
-_ALWAYS_FITS = 16 << 20  # Streaming would need as much for its buffers.
 _INCREMENTAL_FILE_SIZE = 64 << 20  # smaller, because a file is linked or written as a whole
 
 
@@ -113,7 +110,7 @@ class Stager:
         self._settings = settings
         self._agreement = Agreement()
         self._packing: _Packing | None = None
-        self._arena: Arena | None = None
+        self._arena_keeper = ArenaKeeper()
 
     def stage(
         self,
@@ -145,7 +142,7 @@ class Stager:
         payload: Payload
         overlap = None
         if arena_for is None and self._settings.snapshot:
-            arena_for = self._arena_for
+            arena_for = self._arena_keeper.arena_for
         if arena_for and (arena := arena_for(packing.files, packing.devices_of(tensors))):
             payload = arena
             overlap = self._take_snapshot(arena, packing, tensors, stepped, lasting)
@@ -157,9 +154,19 @@ class Stager:
         staged = Staged(packing.files, payload, packing.health, trees, holders, layout, self._settings.compress)
         return staged._replace(overlap=overlap, late=late, surplus=packing.surplus)
 
+    def prepare(self, captured: Captured, others: int, world_size: int) -> None:
+        """Gets ready to save the like of `captured`, and `others` bytes more. The arena is made behind training."""
+        files: list[PackedFile] = []
+        # Which tensors a rank writes is known only once the ranks have met.
+        if world_size == 1 and Sharded not in set(map(type, captured.data)):
+            files = self._pack(captured, None, 0, {0}).files
+        size = max(forecast.snapshot_size(captured, others, world_size), Arena.size_for(files))
+        tensors: list[Any] = captured.data if files else []
+        self._arena_keeper.prepare(size, forecast.devices_of(captured), lambda arena: arena.views(files, tensors))
+
     def release(self) -> None:
         """Gives up the arena's memory. The next save allocates it again."""
-        self._arena = None
+        self._arena_keeper.release()
         self._packing = None
 
     def _pack(
@@ -179,22 +186,6 @@ class Stager:
             surplus = frozenset(file for file in files if parts[file.slots[0].part] in apart)
             self._packing = _Packing(key, parts, files, HealthCheck(captured, parts, files), on_host, surplus)
         return self._packing
-
-    def _arena_for(self, files: Sequence[PackedFile], on: Collection[torch.device]) -> Arena | None:
-        """An arena that is large enough, or None, with a warning, if there isn't the memory for one."""
-        if self._arena is None or not self._arena.holds(files):
-            self._arena = None  # The old one goes first, so that there are never two.
-            size = Arena.size_for(files)
-            with contextlib.suppress(MemoryError, OSError):
-                if size <= _ALWAYS_FITS or size <= available_memory():
-                    self._arena = Arena([allocate(size)], on)
-            if self._arena is None:
-                message = (
-                    f"A snapshot of {size / 1e6:,.0f} MB doesn't fit in memory, so training waits while the state is "
-                    "written. Give the job more memory, or pass background=False to do so without this warning."
-                )
-                warnings.warn(message, CheckpointWarning, stacklevel=5)
-        return self._arena
 
     def _take_snapshot(
         self,

@@ -13,7 +13,6 @@ import torch
 
 from relight import _check
 from relight._api import labels
-from relight._api.adapter_table import ADAPTERS
 from relight._api.checkpoint import Checkpoint, StorageOptions
 from relight._api.saver import Saver, SaveRequest
 from relight._api.side_files import Files, side_files_of
@@ -29,7 +28,7 @@ from relight._run.run import Run
 from relight._run.schedule import Rule, Schedule
 from relight._run.signals import Signals
 from relight._run.trigger import Trigger
-from relight._state.components import components_of, rehearse
+from relight._state.components import components_of
 from relight._state.renames import Rename
 from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions, Transform
@@ -103,7 +102,7 @@ class Checkpointer:
         on_commit: Callable[[Checkpoint], object] | None = None,
         storage_options: StorageOptions = None,
     ) -> None:
-        components_of(state, changing=True)  # It raises now if a resume couldn't update the state.
+        self._components = components_of(state, changing=True)  # It raises now if a resume couldn't update the state.
         if overlap and not background:
             raise ValueError("overlap=True copies in the background, so it can't go with background=False")
         if not (on_commit is None or callable(on_commit)):
@@ -241,6 +240,7 @@ class Checkpointer:
                 if self._trigger.is_due(previous, step):
                     self.save(step, epoch=epoch, metrics=metrics)
                     return True
+                self._saver.prepare(self._components, self._world.size, has_stepped=True)
             # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
             if write_has_ended:
                 self.wait()
@@ -346,7 +346,7 @@ class Checkpointer:
         self._callers.begin_training()
         with self._world.meet("resume") as meeting:
             self.wait()
-            rehearse(state, ADAPTERS)
+            self._saver.rehearse(state)
             resumed = resumer.resume(self._run, state, request, meeting)
 
         report, source, is_fork = resumed
@@ -359,6 +359,7 @@ class Checkpointer:
             logger.info("Resumed step %d from %s in %.3f s", report.step, report.path, time.perf_counter() - began)
         if source and not is_fork:
             self._saver.link_to(source, self._world.rank)
+        self._saver.prepare(state, self._world.size, has_stepped=False)
         return resumer.final_report(resumed, self._config, warns=self._world.rank == 0)
 
     def _save(self, step: int, request: SaveRequest) -> None:

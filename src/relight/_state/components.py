@@ -100,11 +100,11 @@ def with_side_files(captured: Captured, files: Mapping[str, Any]) -> Captured:
     )
 
 
-def rehearse(state: Mapping[str, Any], adapters: AdapterTable) -> Captured:
+def rehearse(state: Mapping[str, Any], adapters: AdapterTable, cache: EncodingCache | None = None) -> Captured:
     """Captures the components without saving them, to raise now what a save would raise hours later.
 
     Like a save, it first has FSDP2 reshard its parameters.
     """
     graph = ComponentGraph(state)
     reshard_modules(graph)
-    return capture(state, adapters, graph, rehearsal=True)
+    return capture(state, adapters, graph, rehearsal=True, cache=cache)

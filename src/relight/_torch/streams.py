@@ -91,7 +91,7 @@ class Pin:
 
     def __init__(self, memory: memoryview, devices: Iterable[torch.device]) -> None:
         self._release: Callable[[], object] = lambda: None
-        device = next(filter(_can_pin, devices), None)
+        device = next(filter(can_pin, devices), None)
         if device is not None and _lock(memory, device):
             finalizer = weakref.finalize(self, _unlock, memory, device, os.getpid())
             finalizer.atexit = False  # At exit a save may still be using the memory.
@@ -101,7 +101,7 @@ class Pin:
         self._release()
 
 
-def _can_pin(device: torch.device) -> bool:
+def can_pin(device: torch.device) -> bool:
     return has_streams(device) and hasattr(torch.get_device_module(device), "cudart")
 
 
