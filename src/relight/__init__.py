@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from relight._api.checkpoint import Checkpoint, list_checkpoints, open
     from relight._api.convert import Converted, convert
     from relight._api.follow import follow
-    from relight._api.registration import register, trainable
+    from relight._api.registration import register, stages, trainable
     from relight._api.restore import load, restore
     from relight._api.save import save
     from relight._base.tree import Opaque
@@ -41,7 +41,7 @@ __all__ = [
     "Converted", "CorruptCheckpointError", "DataLoader", "Every", "Last", "Opaque", "Preempted", "RankError",
     "Restored", "RunConflictError", "StateMismatchError", "StorageError", "UnsupportedFormatError",
     "UnsupportedValueError", "__version__", "average", "convert", "follow", "list_checkpoints", "load", "open",
-    "register", "restore", "resumable", "save", "trainable",
+    "register", "restore", "resumable", "save", "stages", "trainable",
 ]  # fmt: skip
 
 # The module that each name is loaded from.
@@ -50,7 +50,7 @@ _HOMES = {
     "_api.checkpoint": ("Checkpoint", "list_checkpoints", "open"),
     "_api.convert": ("Converted", "convert"),
     "_api.follow": ("follow",),
-    "_api.registration": ("register", "trainable"),
+    "_api.registration": ("register", "stages", "trainable"),
     "_api.restore": ("load", "restore"),
     "_api.save": ("save",),
     "_base.tree": ("Opaque",),

@@ -30,12 +30,13 @@ import msgspec
 import torch
 
 from relight._base.errors import CheckpointWarning
-from relight._ranks import collectives
+from relight._ranks import collectives, marking
 from relight._torch import generators, wrappers
 
 __all__ = [
     "gather",
     "is_main_process",
+    "mark_sharded",
     "send_to_device",
     "set_seed",
     "synchronize_rng",
@@ -44,6 +45,7 @@ __all__ = [
 ]
 
 _Tree = TypeVar("_Tree")
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 def set_seed(seed: int, *, per_rank: bool = False) -> None:
@@ -193,6 +195,34 @@ def unwrap_model(model: torch.nn.Module) -> torch.nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
     inner: torch.nn.Module = wrappers.unwrap(model)
     return inner
+
+
+def mark_sharded(tensor: _Tensor, dim: int, group: Any = None) -> _Tensor:
+    """Says that a plain parameter or buffer is this rank's piece of one tensor, and returns it.
+
+    It is then stored and resharded as a `DTensor` is, and its optimizer state and gradient with it. Every rank of
+    `group` must call this for the same tensors in the same order, because they tell each other their lengths. The
+    mark outlasts `.to()`, `to_empty()`, `deepcopy` and wrapping in DDP. With no process group, it does nothing.
+
+    Args:
+        tensor: The piece. It may be on the meta device, and pieces may differ in length.
+        dim: The dimension along which the whole tensor is cut.
+        group: The process group, or one-dimensional device mesh, whose ranks hold the pieces in its order. The
+            default is all ranks.
+
+    Raises:
+        TypeError: `tensor` is no plain tensor.
+        ValueError: `dim` is out of range, or the ranks' pieces don't make up one tensor.
+
+    Example:
+        from relight.distributed import mark_sharded
+
+        column_parallel = torch.nn.Linear(4, 8)
+        mark_sharded(column_parallel.weight, dim=0)
+        mark_sharded(column_parallel.bias, dim=0)
+    """
+    marking.mark_sharded(tensor, dim, group)
+    return tensor
 
 
 def wait_for_everyone() -> None:

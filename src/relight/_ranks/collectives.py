@@ -74,23 +74,29 @@ def exchange(message: bytes) -> list[bytes]:
     return [part.cpu().numpy().tobytes() for part in all_gather(data, sizes)]
 
 
+def gather_numbers(numbers: Sequence[int], group: "dist.ProcessGroup") -> list[list[int]]:
+    """Returns the numbers of every rank of `group`, in its order. All have to pass as many."""
+    row = torch.tensor(numbers, dtype=torch.int64, device=_HOST)
+    return [gathered.tolist() for gathered in _all_gather_rows(row, group)]
+
+
 def _group_is_up() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _all_gather_rows(row: torch.Tensor) -> list[torch.Tensor]:
+def _all_gather_rows(row: torch.Tensor, group: "dist.ProcessGroup | None" = None) -> list[torch.Tensor]:
     """Returns every rank's `row`. All of them must have the same length."""
     if not _group_is_up():
         return _all_gather_on_xla(row) if xla.replicas() > 1 else [row]
-    kind = carrier(dist.get_backend_config(), row.device.type)
+    kind = carrier(dist.get_backend_config(group), row.device.type)
     if kind == "xla":
         return _all_gather_on_xla(row)
     # A communicator belongs to one device of each rank, whichever device the tensor is on.
     bound_device = getattr(dist.group.WORLD, "bound_device_id", None)
     is_bound = bound_device is not None and bound_device.type == kind
     row = row.to(bound_device if is_bound else kind)
-    rows = list(row.new_empty(dist.get_world_size(), len(row)))
-    dist.all_gather(rows, row)
+    rows = list(row.new_empty(dist.get_world_size(group), len(row)))
+    dist.all_gather(rows, row, group)
     return rows
 
 

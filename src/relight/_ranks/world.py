@@ -85,7 +85,7 @@ class World:
         if not collective:
             self.members = (dist.get_rank(),)
             return
-        process_group = _as_process_group(group)
+        process_group = as_process_group(group)
         self.rank = process_group.rank()
         self.size = process_group.size()
         self.members = dist.get_process_group_ranks(process_group)
@@ -363,7 +363,7 @@ def _find_late_ranks(messages: list[Any]) -> list[int]:
     return late
 
 
-def _as_process_group(group: Any) -> dist.ProcessGroup:
+def as_process_group(group: Any) -> dist.ProcessGroup:
     if hasattr(group, "get_group"):  # It is a `DeviceMesh`.
         group = group.get_group()
     elif not group:

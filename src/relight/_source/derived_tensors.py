@@ -41,6 +41,8 @@ class DerivedTensor(StoredTensor):
         return ()  # It lies in no file.
 
     def was_held(self, box: Box, rank: int) -> bool:
+        if isinstance(self.recipe, Narrow) and isinstance(self.recipe.of, Stored):
+            return self.inputs[self.recipe.of.key].was_held(box.shifted(self.recipe.offset), rank)
         key = recipes.copied_key(self.recipe)
         return key is None or self.inputs[key].was_held(box, rank)
 

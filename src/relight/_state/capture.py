@@ -16,7 +16,7 @@ from relight._state import values
 from relight._state.adapter_interface import AdapterTable
 from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Outline, Roster, Signature, Table, outline
-from relight._torch import devices, dtypes, tensors
+from relight._torch import devices, dtypes, marks, tensors
 from relight._torch.sharding import Sharded, as_sharded
 
 # What stands for a tensor in the JSON: the tag "tensor", then its id, dtype, shape and type of device. It is a plain
@@ -114,7 +114,8 @@ class TensorEncoder(tree_codec.Encoder):
         # An item is a position in the lists of `Captured`. Tensors that have no address are indexed by identity.
         self._first_item_at: dict[int, int] = {}
         self._later_items_at: dict[int, list[int]] = {}  # Other views that begin at the same address.
-        self._by_type = self._by_type | {torch.Tensor: TensorEncoder._plain_tensor, torch.Size: _encode_size}
+        encode_tensor = TensorEncoder._marked_or_plain_tensor if marks.in_use() else TensorEncoder._plain_tensor
+        self._by_type = self._by_type | {torch.Tensor: encode_tensor, torch.Size: _encode_size}
 
     def other(self, value: Any, path: str) -> Any:
         if isinstance(value, Roster):
@@ -130,6 +131,9 @@ class TensorEncoder(tree_codec.Encoder):
         if isinstance(value, PerRank):
             return self.encode(value.first, path)
         return self._instance(value, path)
+
+    def _marked_or_plain_tensor(self, value: torch.Tensor, path: str) -> Any:
+        return self.other(value, path) if marks.of(value) else self._plain_tensor(value, path)
 
     def _plain_tensor(self, value: torch.Tensor, path: str) -> Any:
         """Encodes a value whose type is exactly `torch.Tensor`.
@@ -227,7 +231,8 @@ class TensorEncoder(tree_codec.Encoder):
 
     def _tensor(self, value: Any, path: str) -> Any:
         """Encodes a tensor of any kind, or a `Sharded`."""
-        sharded = as_sharded(value, path)
+        mark = marks.checked(value, path)
+        sharded = mark.view(value) if mark else as_sharded(value, path)
         if sharded:
             return self._sharded(sharded, path)
         if torch.nn.parameter.is_lazy(value):

@@ -11,7 +11,7 @@ from relight._base.tree import MAX_DEPTH, children
 from relight._base.tree_codec import refuse
 from relight._state import values
 from relight._state.fingerprints import FrozenWeights
-from relight._torch import captured_graphs, ddp, devices, fsdp1, fsdp2, optimizers
+from relight._torch import captured_graphs, ddp, devices, fsdp1, fsdp2, marks, optimizers
 from relight._torch.sharding import local_part
 from relight._torch.wrappers import Anatomy
 
@@ -149,13 +149,14 @@ class ComponentGraph:
             found.setdefault(id(parameter), (str(position), parameter))
         return {path: parameter for path, parameter in found.values() if even_if_frozen or parameter.requires_grad}
 
-    def gradients(self) -> dict[str, torch.Tensor]:
+    def gradients(self) -> dict[str, Any]:
         """The pending gradients by path. It refuses those that FSDP has yet to reduce, which can't be restored."""
         for path, anatomy in self.modules.items():
             if fsdp1.has_unreduced_gradients(anatomy) or fsdp2.has_unreduced_gradients(anatomy):
                 advice = "Turn gradient synchronisation on for the last backward pass before a save."
                 refuse(path, "holding gradients that FSDP has not reduced", advice)
-        return {path: tensor.grad.detach() for path, tensor in self.trained().items() if tensor.grad is not None}
+        trained = self.trained().items()
+        return {path: marks.like(tensor, tensor.grad.detach()) for path, tensor in trained if tensor.grad is not None}
 
     def with_gradients(self) -> list[torch.Tensor]:
         """The parameters that have a gradient, each once."""
@@ -214,9 +215,10 @@ class ComponentGraph:
 
 
 def reshard_modules(graph: ComponentGraph) -> None:
-    """Has FSDP2 put back the sharded parameters that the optimizer knows. Call it before reading any parameter."""
-    for anatomy in graph.modules.values():
+    """Puts back the sharded parameters that FSDP2 has gathered, and lost marks. Call it before reading any parameter."""
+    for path, anatomy in graph.modules.items():
         fsdp2.reshard(anatomy)
+        marks.renew(anatomy, path)
 
 
 def settle_buckets(graph: ComponentGraph, present: Collection[int]) -> dict[str, list[ddp.Buckets | None]]:

@@ -23,6 +23,7 @@ from relight._state.stored_state import ABSENT, StoredState
 from relight._state.tensor_targets import TensorTargets, Tie
 from relight._state.thunks import Action, Thunk, do_nothing, given
 from relight._state.value_planner import Mode, ValuePlanner
+from relight._torch import marks
 from relight._torch.ddp import Buckets
 
 
@@ -198,7 +199,7 @@ class RestorePlanner:
             restored = self.restored_form(parameter)
             if not isinstance(stored, StoredTensor):  # It is sparse, or the parameter had no gradient.
                 planned.append((parameter, self.plan_value(stored, path, device=restored.device)))
-            elif stored.shape == tuple(restored.shape) and stored.dtype == restored.dtype:
+            elif stored.shape == marks.whole_shape(parameter, restored) and stored.dtype == restored.dtype:
                 gradient = self._targets.plan_companion(parameter, parameter.grad, stored, follow_cast=False)
                 planned.append((parameter, gradient))
             else:

@@ -21,7 +21,7 @@ from relight._state.restore_planner import RestorePlan, RestorePlanner
 from relight._state.stored_state import StoredState
 from relight._state.transforms import checks
 from relight._state.transforms.source import TransformedSource
-from relight._torch import ddp, devices, generators
+from relight._torch import ddp, devices, generators, marks
 
 T = TypeVar("T")
 
@@ -92,8 +92,8 @@ def _prepare(
     findings = Findings(source)
     real_tensors = []
     try:
-        if options.transform:
-            source = TransformedSource(source, options.transform, stored.rank, is_for_restore=True)
+        if options.transform or marks.in_use():  # A marked tensor takes a slice, which only such a source can read.
+            source = TransformedSource(source, options.transform or {}, stored.rank, is_for_restore=True)
             stored = StoredState(source, world, options.rename)
         plan = RestorePlanner(state, graph, stored, adapters, options, findings).plan()
         if isinstance(source, TransformedSource):

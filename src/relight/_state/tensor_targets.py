@@ -11,9 +11,10 @@ from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state import values
 from relight._state.findings import Findings
+from relight._state.marked_shards import OwnParts
 from relight._state.restore_options import Device, RestoreOptions
 from relight._state.thunks import Thunk, given
-from relight._torch import devices, dtypes, tensors
+from relight._torch import devices, dtypes, marks, tensors
 from relight._torch.sharding import Sharded, as_sharded, distribute_like, is_dtensor, local_part
 
 _SPARE = 64 << 20  # The bytes that a restore may hold twice.
@@ -60,6 +61,7 @@ class TensorTargets:
         self._new_tensors: dict[tuple[int, Device], torch.Tensor] = {}  # By the `id` of the stored one, and device.
         self._strides: dict[int, Shape] = {}  # What some tensors had when they were saved, by the `id` of the stored.
         self._spare_bytes = _SPARE
+        self._own_parts = OwnParts() if marks.in_use() else None
 
     @property
     def requests(self) -> Sequence[Request]:
@@ -81,6 +83,12 @@ class TensorTargets:
         """Plans a dense or sharded live tensor whose shape and dtype are fixed. See `Planner.plan_tensor`."""
         if owner is None:
             owner = live
+        if self._own_parts and (mark := marks.checked(live, path)):
+            if stored.shape != mark.shape:
+                self._findings.mismatch(path, f"stored {list(stored.shape)}, live {list(mark.shape)} on all its ranks")
+                self._findings.advise("If the ranks saved their shards unmarked, restore before calling mark_sharded.")
+                return lambda: live
+            stored = self._own_parts.of(stored, live)
         is_lazy = torch.nn.parameter.is_lazy(live)
         if not is_lazy and tuple(live.shape) != stored.shape:
             self._findings.mismatch(path, f"stored {list(stored.shape)}, live {list(live.shape)}")
@@ -105,6 +113,8 @@ class TensorTargets:
 
         With `follow_cast`, a tensor that was stored in its parameter's dtype is cast if the parameter is.
         """
+        if self._own_parts:
+            stored = self._own_parts.of(stored, parameter)
         is_cast = follow_cast and self._cast_from.get(id(parameter)) == stored.dtype
         if live is not None and not is_cast and self.try_in_place(live, stored):
             return lambda: live
@@ -122,6 +132,8 @@ class TensorTargets:
 
     def try_in_place(self, live: Any, stored: StoredTensor) -> bool:
         """Plans to read into `live` if it suits and nothing else has claimed it. Returns whether it gets `stored`."""
+        if self._own_parts:
+            stored = self._own_parts.of(stored, live)
         if not _can_hold(live, stored):
             return False
         if self._strides and not is_dtensor(live) and self._strides.get(id(stored), live.stride()) != live.stride():
@@ -138,6 +150,10 @@ class TensorTargets:
 
         It goes where `like` is; or else to `device`, to the device in the options, or to the kind that it came from.
         """
+        if self._own_parts and (part := self._own_parts.of(stored, like)) is not stored:
+            target = self.new_target(part, device=self._real_device(like))
+            marks.pass_on(like, target)
+            return target
         if is_dtensor(like) and tuple(like.shape) == stored.shape:
             target = self._empty_like(like, stored.dtype)
             self._request(target, stored)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from relight._torch import instances
 from relight._torch.sharding import family_of
-from relight._torch.wrappers import Anatomy
+from relight._torch.wrappers import Anatomy, Stages
 
 # For each bucket, the positions of its parameters among those that DDP reduces.
 Buckets = list[list[int]]
@@ -67,7 +67,11 @@ def forget_wrappers() -> None:
 
 
 def _around(anatomy: Anatomy, look_again: bool) -> list[Any]:
-    root = anatomy.root
+    roots = anatomy.root.children() if type(anatomy.root) is Stages else [anatomy.root]
+    return list(dict.fromkeys(ddp for root in roots for ddp in _around_module(root, look_again)))
+
+
+def _around_module(root: torch.nn.Module, look_again: bool) -> list[Any]:
     known = [reference() for reference in _AROUND.get(root, ())]
     if root in _AROUND and not look_again and all(ddp is not None for ddp in known):
         return known

@@ -3,7 +3,7 @@
 import collections
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 from torch import Tensor, nn
@@ -21,6 +21,15 @@ _INNER = {
 }
 # The parts of a name that only a wrapper adds. A user's own submodule may be called "module".
 WRAPPER_PARTS = frozenset(_INNER.values()) - {"module"}
+
+
+class Stages(nn.Module):
+    """Several modules whose keys together are one model's, as `relight.stages` gives them. It copies nothing."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        for number, module in enumerate(modules):
+            self.add_module(f"_stage_{number}", module)
 
 
 def _for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -63,7 +72,7 @@ class Anatomy:
         root: The model, with its wrappers.
         modules: Each module that isn't a wrapper, parents first, with the prefix of its keys, such as "blocks.0.". A
             module that the model has under several names comes once under each.
-        wrappers: Every wrapper in the model, parents first.
+        wrappers: Every wrapper in the model, parents first. A `Stages` is one, around several modules.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -76,8 +85,12 @@ class Anatomy:
             while inner := _inner_name(type(module)):
                 self.wrappers.append(module)
                 module = module._modules[inner]
-            self.modules.append((prefix, module))
             below = module._modules
+            if type(module) is Stages:
+                self.wrappers.append(module)
+                stack += [(prefix, stage) for stage in reversed(below.values())]
+                continue
+            self.modules.append((prefix, module))
             if below:
                 stack += [(f"{prefix}{name}.", child) for name, child in reversed(below.items()) if child is not None]
 
@@ -93,7 +106,7 @@ class Anatomy:
             while inner and inner != part:
                 module = module._modules[inner]
                 inner = _inner_name(type(module))
-            is_wrappers_part = inner is not None
+            is_wrappers_part = inner is not None or (type(module) is Stages and part in module._modules)
             if not is_wrappers_part:
                 kept.append(part)
             if module is not None:
@@ -132,6 +145,19 @@ class Anatomy:
                 is_persistent = name not in module._non_persistent_buffers_set
                 if buffer is not None and is_persistent == persistent:
                     yield prefix + name, buffer
+
+    def clashing_keys(self) -> list[str]:
+        """Returns the keys under which two stages have different things."""
+        if not any(type(wrapper) is Stages for wrapper in self.wrappers):
+            return []
+        with_extra_state = [
+            (f"{prefix}_extra_state", module)
+            for prefix, module in self.modules
+            if _overrides_any(type(module), ("get_extra_state",))
+        ]
+        owners: dict[str, object] = {}
+        entries = (*self.parameters(), *self.buffers(persistent=True), *with_extra_state)
+        return list(dict.fromkeys(key for key, owner in entries if owners.setdefault(key, owner) is not owner))
 
     def wrapped_in(self, class_name: str) -> list[Any]:
         """Returns the wrappers that are instances of the torch class with this name."""

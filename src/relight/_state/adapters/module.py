@@ -12,7 +12,7 @@ from torch import nn
 
 from relight._base.tree import Node, PerRank
 from relight._source.stored_tensors import StoredTensor
-from relight._state import read_back
+from relight._state import marked_shards, read_back
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import module_checks, stateful
 from relight._state.adapters.trial_load import trial_load
@@ -20,7 +20,7 @@ from relight._state.component_graph import ComponentGraph, Trainable
 from relight._state.stored_state import ABSENT
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing
-from relight._torch import ddp, engines, fsdp1, fsdp2
+from relight._torch import ddp, engines, fsdp1, fsdp2, marks
 from relight._torch.sharding import Sharded, is_dtensor
 from relight._torch.wrappers import Anatomy, load_leniently, unwrap
 
@@ -35,6 +35,8 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     state = _raw_state_dict(anatomy)
     frozen = _frozen_keys(live)
     info = _facts(live, anatomy, state, path, graph)
+    module_checks.refuse_clashing_stages(anatomy, path)
+    marked_shards.show_as_sharded(state, anatomy, path)
     if engines.manages(anatomy):
         stateful.warn_of_engine(path, graph)
         frozen |= engines.placeholders(anatomy)
@@ -50,6 +52,7 @@ def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:
     if engines.manages(anatomy):
         return stateful.refuse_engine(path, planner)
     _reshard_if_nested(anatomy, path, planner.graph)
+    module_checks.refuse_clashing_stages(anatomy, path)
     is_node = isinstance(stored, Node) and stored.kind in ("module", "object")
     entries = stored.state if is_node else stored
     if not isinstance(entries, dict):
@@ -139,6 +142,7 @@ class _ModuleRestore:
         self._path = path
         self._planner = planner
         self._raw = _raw_state_dict(anatomy)
+        marked_shards.mark_views(self._raw, anatomy, path)
         self._raw_keys = {anatomy.clean(key): key for key in self._raw}  # By clean key.
         self._buffers = dict(anatomy.buffers(persistent=True))
         self._tensors: dict[str, torch.Tensor] = dict(anatomy.parameters())  # Parameters and buffers, by clean key.
@@ -297,7 +301,8 @@ class _ModuleRestore:
         """
         root = unwrap(self._anatomy.root)
         inner = Anatomy(root)
-        if inner.wrappers or any(is_dtensor(tensor) or tensor.is_meta for tensor in self._tensors.values()):
+        is_whole = [not (is_dtensor(tensor) or tensor.is_meta or marks.of(tensor)) for tensor in self._tensors.values()]
+        if inner.wrappers or not all(is_whole):
             return None
         stored = match.found | match.unexpected
         versions = inner.versions(self._entries, self._key_prefix, root.state_dict())

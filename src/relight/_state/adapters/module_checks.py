@@ -7,11 +7,19 @@ import torch
 
 from relight._base.text import shorten
 from relight._base.tree import Node, PerRank
+from relight._base.tree_codec import refuse
 from relight._state import fingerprints
 from relight._state.adapter_interface import Planner
 from relight._state.stored_state import ABSENT
 from relight._torch import ddp, fsdp1, generators, optimizers
 from relight._torch.wrappers import Anatomy
+
+
+def refuse_clashing_stages(anatomy: Anatomy, path: str) -> None:
+    """Stages are checked when they are put together, but may have changed since."""
+    if clashes := anatomy.clashing_keys():
+        advice = "Give each stage the keys that it has in the whole model."
+        refuse(path, f"made of stages that each have their own {shorten(clashes, 4)}", advice)
 
 
 def compare_freezing(

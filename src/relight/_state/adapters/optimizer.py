@@ -24,7 +24,7 @@ from relight._state.adapters.optimizer_slots import (
 from relight._state.component_graph import ComponentGraph
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing, given
-from relight._torch import engines, optimizers
+from relight._torch import engines, marks, optimizers
 from relight._torch.fsdp1 import Segment
 
 
@@ -49,6 +49,7 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     unclaimed = dict(raw["state"])
     state = {}
     shapes = {}
+    may_have_marks = marks.in_use()
     for number, slot in enumerate(slots):
         key = slot.key(number, owner)
         keys_by_group[slot.group].append(key)
@@ -60,6 +61,8 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
             continue
         if slot.segment:
             parameter_state = _segment_state(parameter_state, slot.segment, slot.parameter)
+        elif may_have_marks and isinstance(parameter_state, dict):
+            parameter_state = {name: marks.like(slot.parameter, value) for name, value in parameter_state.items()}
         state[key] = parameter_state
     # Some optimizers keep state that is no parameter's under keys of their own.
     state |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}

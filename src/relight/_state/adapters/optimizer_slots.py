@@ -8,6 +8,7 @@ import torch
 from relight._base.boxes import Shape
 from relight._state.component_graph import ComponentGraph, Name
 from relight._state.renames import Renames
+from relight._torch import marks
 from relight._torch.fsdp1 import Segment
 from relight._torch.wrappers import WRAPPER_PARTS
 
@@ -46,7 +47,8 @@ class ParameterSlot(NamedTuple):
             return None
         if self.segment:
             return torch.Size(self.segment.shape)
-        return self.parameter.shape
+        mark = marks.of(self.parameter)
+        return torch.Size(mark.shape) if mark else self.parameter.shape
 
     def key(self, number: int, owner: str | None) -> Key:
         """What to store its state under. `number` is its place among the slots.

@@ -74,6 +74,8 @@ class TransformedSource(Source):
             self.moves[path] = Moves(function, find_in(source, path, rank), f"{name} in {source.path}")
 
     def tree(self, component: str, rank: int | None = None) -> Any:
+        if not self.moves:
+            return self._source.tree(component, rank)
         if (component, rank) not in self._trees:
             stored = self._source.tree(component, rank)
             if component in self.components:
