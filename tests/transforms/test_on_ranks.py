@@ -18,7 +18,9 @@ def to_old_layout(weights):
     """How an older version of `layouts.Net` had its weights: `up` and `gate` fused, and `down` transposed."""
     for block in ("blocks.a", "blocks.b"):
         for kind in ("weight", "bias"):
-            weights[f"{block}.in.{kind}"] = torch.cat([weights.pop(f"{block}.{name}.{kind}") for name in ("gate", "up")])
+            weights[f"{block}.in.{kind}"] = torch.cat(
+                [weights.pop(f"{block}.{name}.{kind}") for name in ("gate", "up")]
+            )
         weights[f"{block}.down.weight"] = weights[f"{block}.down.weight"].T.reshape(-1)
     return weights
 

@@ -2,16 +2,20 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from support import zero_model
 from support.attention import assert_followed, fuse, new_state, split, tensors_of, train
 from support.training import assert_same_state, dicts_of
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 import relight
+
+DEEPSPEED = Path(__file__).parents[1] / "foreign" / "deepspeed-saves"
 
 
 @pytest.fixture
@@ -194,15 +198,57 @@ def test_groups_stored_by_position_are_told_apart_or_refused(tmp_path):
     relight.restore(after, tmp_path / "kinds.pt", transform={"model": fuse})
     assert_followed(after, before, fuse)
 
+    def backwards(parameters, lr):
+        return torch.optim.AdamW(list(parameters)[::-1], lr)
+
+    save_torch(train(new_state(False, backwards)), tmp_path / "backwards.pt")
+    with pytest.raises(relight.StateMismatchError, match=r"optimizer +its state can't follow.*k\.bias"):
+        relight.restore(new_state(True, backwards), tmp_path / "backwards.pt", transform={"model": fuse})
+    relight.restore({"model": after["model"]}, tmp_path / "backwards.pt", transform={"model": fuse})
+
+
+def test_the_live_optimizer_tells_what_the_checkpoint_cannot(tmp_path):
     def two_of_three():
         model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3)))
         return {"model": model, "optimizer": torch.optim.Adam(model[1:].parameters())}
 
-    save_torch(stepped(two_of_three()), tmp_path / "some.pt")
+    before, after = stepped(two_of_three()), two_of_three()
+    save_torch(before, tmp_path / "some.pt")
     transform = {"model": lambda weights: weights | {"1.weight": weights["1.weight"].T}}
-    with pytest.raises(relight.StateMismatchError, match=r"optimizer +its state can't follow.*1\.weight"):
-        relight.restore(two_of_three(), tmp_path / "some.pt", transform=transform)
-    relight.restore({"model": two_of_three()["model"]}, tmp_path / "some.pt", transform=transform)
+    with pytest.raises(relight.StateMismatchError, match=r"its state can't follow.*1\.weight"):
+        relight.convert(tmp_path / "some.pt", tmp_path / "out", transform=transform)
+    relight.restore(after, tmp_path / "some.pt", transform=transform)
+    moments = [
+        [state["optimizer"].state[layer.weight]["exp_avg"] for layer in state["model"][1:]] for state in (before, after)
+    ]
+    assert torch.equal(moments[1][0], moments[0][0].T) and torch.equal(moments[1][1], moments[0][1])
+
+
+def test_twin_models_keep_their_own_optimizers(tmp_path):
+    def twins(seed):
+        first, second = (new_state(fused=False, seed=seed + number) for number in range(2))
+        return first, second, first | {f"{name}_1": value for name, value in second.items()}
+
+    def flip(weights):
+        return weights | {"k.weight": weights["k.weight"].T}
+
+    *before, state = twins(0)
+    list(map(train, before))
+    torch.save(dicts_of(state), tmp_path / "twins.pt")
+    *after, state = twins(2)
+    relight.restore(state, tmp_path / "twins.pt", transform={"model": flip})
+    assert_followed(after[0], before[0], flip)
+    assert_followed(after[1], before[1], dict)
+
+
+@pytest.mark.parametrize("saved", sorted(DEEPSPEED.iterdir()), ids=lambda path: path.name)
+def test_deepspeeds_partitions_can_be_transformed(saved):
+    def flip(tensors):
+        return {key: value.T if key.endswith("first.weight") else value for key, value in tensors.items()}
+
+    run = zero_model.new_run(seed=1)
+    relight.restore(run, saved, transform={"model": flip})
+    torch.testing.assert_close(zero_model.values_of(run), flip(torch.load(saved / "expected.pt")), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("save", [relight.save, lambda state, path: torch.save(dicts_of(state), path)])

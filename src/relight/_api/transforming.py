@@ -10,7 +10,8 @@ from relight._foreign.export.conversion import ConversionOptions
 from relight._source.source import Source
 from relight._state.restore_options import Transform
 from relight._state.transforms.moves import tensors_in
-from relight._state.transforms.source import TransformedSource, holds_weights
+from relight._state.transforms.optimizer_owners import holds_weights
+from relight._state.transforms.source import TransformedSource
 from relight._torch import dtypes
 
 

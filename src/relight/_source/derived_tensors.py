@@ -76,6 +76,8 @@ class _Reader:
         if not box.numel:
             return
         match recipe:
+            case Stored() if isinstance(stored := inputs[recipe.key], DerivedTensor):
+                self.read(stored.recipe, stored.inputs, box, target)
             case Stored():
                 self._requests.append(Request(inputs[recipe.key], box, target))
                 if len(self._requests) >= _MOST_REQUESTS:

@@ -215,7 +215,7 @@ class ComponentGraph:
 
 
 def reshard_modules(graph: ComponentGraph) -> None:
-    """Puts back the sharded parameters that FSDP2 has gathered, and lost marks. Call it before reading any parameter."""
+    """Puts back FSDP2's sharded parameters, and marks that were lost. Call it before reading any parameter."""
     for path, anatomy in graph.modules.items():
         fsdp2.reshard(anatomy)
         marks.renew(anatomy, path)

@@ -93,7 +93,8 @@ def _prepare(
     real_tensors = []
     try:
         if options.transform or marks.in_use():  # A marked tensor takes a slice, which only such a source can read.
-            source = TransformedSource(source, options.transform or {}, stored.rank, is_for_restore=True)
+            live = checks.live_optimizers(state, graph, stored.renames)
+            source = TransformedSource(source, options.transform or {}, stored.rank, is_for_restore=True, live=live)
             stored = StoredState(source, world, options.rename)
         plan = RestorePlanner(state, graph, stored, adapters, options, findings).plan()
         if isinstance(source, TransformedSource):

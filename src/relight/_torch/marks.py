@@ -109,7 +109,9 @@ def renew(anatomy: Anatomy, path: str) -> dict[str, torch.Tensor]:
         # FSDP1 turns a parameter into a plain attribute.
         held = {name: vars(module).get(name) for name in kept} | module._parameters | module._buffers
         for name, tensor in held.items():
-            if name in kept and isinstance(tensor, torch.Tensor):
+            if not isinstance(tensor, torch.Tensor):
+                continue
+            if name in kept:
                 vars(tensor).setdefault(_ON_TENSOR, kept[name])
             if checked(tensor, f"{path}/{prefix}{name}"):
                 marked[prefix + name] = tensor

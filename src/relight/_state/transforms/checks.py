@@ -1,17 +1,38 @@
-"""What a restore reports about its transforms, and how its ranks check that they mixed in the same real tensors."""
+"""A restore's side of `transform=`: what the live state tells it, what is reported, and what the ranks compare."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from relight._base.text import shorten
 from relight._source import recipes
 from relight._source.byte_ranges import content_digests
-from relight._state.component_graph import ComponentGraph
+from relight._state.adapters.optimizer_slots import slots_of
+from relight._state.component_graph import ComponentGraph, contents
 from relight._state.findings import Findings
 from relight._state.renames import Renames
+from relight._state.transforms.optimizer_owners import LiveOptimizer
 from relight._state.transforms.source import TransformedSource
-from relight._torch import ddp
+from relight._torch import ddp, optimizers
 from relight._torch.sharding import as_sharded
 
 # For each weight of which other ranks may hold the same part: its path, which part, and a digest of its real tensors.
 RealTensors = list[tuple[str, str, str]]
+
+
+def live_optimizers(state: Mapping[str, Any], graph: ComponentGraph, renames: Renames) -> dict[str, LiveOptimizer]:
+    """Describes each optimizer in the state, by its stored path."""
+    position = {identity: number for number, identity in enumerate(graph.names)}
+    found = {}
+    for path, value in (entry for name, component in state.items() for entry in contents(component, name)):
+        if not optimizers.is_optimizer(value):
+            continue
+        groups = optimizers.unwrap(value).param_groups
+        paths: list[list[str]] = [[] for _ in groups]
+        for slot in slots_of(groups, graph):
+            paths[slot.group].append(renames.stored_path("/".join(slot.names[0])) if slot.names else "")
+        orders = [[position[id(tensor)] for tensor in group["params"] if id(tensor) in position] for group in groups]
+        found[renames.component(path)] = LiveOptimizer(paths, all(order == sorted(order) for order in orders))
+    return found
 
 
 def report(source: TransformedSource, findings: Findings) -> None:

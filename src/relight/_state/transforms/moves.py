@@ -1,6 +1,7 @@
 """Calls one of the user's functions on one component, and keeps what it did."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,6 +55,18 @@ class Moves:
         self._is_identity = not self.changed and not any(
             type(recipe) is recipes.Clone for recipe in self.after.values()
         )
+
+    @functools.cached_property
+    def moved(self) -> set[str]:
+        """The stored keys of the weights to which more has happened than to be renamed."""
+        overwritten = {key for key in self.changed if key in self.before and key in self.after}
+        worked_on = [recipe for recipe in self.after.values() if recipes.copied_key(recipe) is None]
+        copies = collections.Counter(
+            self.before[key] for key in map(recipes.copied_key, self.after.values()) if key is not None
+        )
+        names = collections.Counter(self.before.values())
+        dropped_or_multiplied = {key for key, tensor in self.before.items() if not 0 < copies[tensor] <= names[tensor]}
+        return overwritten.union(dropped_or_multiplied, *map(recipes.keys_in, worked_on))
 
     def tied(self, recipe: Recipe) -> Recipe:
         """The recipe with each stored tensor under its first name, so that it is equal for tied weights."""

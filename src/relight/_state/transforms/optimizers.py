@@ -162,7 +162,7 @@ class OptimizerRewrite:
         return group
 
     def _has_moved(self) -> bool:
-        return not set(self._names.values()).isdisjoint(moved_keys(self._moves))
+        return not set(self._names.values()).isdisjoint(self._moves.moved)
 
     def _without_shared_tensors(self, optimizer: dict[str, Any], keys: set[Key]) -> dict[str, Any]:
         """Drops the tensors that belong to no one parameter. Nothing tells which of their elements are whose."""
@@ -190,22 +190,10 @@ class OptimizerRewrite:
             if all(len(flag) == 1 for flag in flags.values()):  # The list can't say that it doesn't know of a key.
                 kept["frozen"] = [key for key, flag in flags.items() if True in flag]
         if isinstance(orders := facts.get(strides.FACT), dict):
-            moved = moved_keys(self._moves)
+            moved = self._moves.moved
             unmoved = [entry for entry in entries if entry.parts and self._names.get(entry.place) not in moved]
             kept[strides.FACT] = {entry.key: orders[entry.place] for entry in unmoved if entry.place in orders}
         return kept
-
-
-def moved_keys(moves: Moves) -> set[str]:
-    """The stored keys of the weights to which more has happened than to be renamed."""
-    uses = collections.Counter(recipes.copied_key(moves.tied(recipe)) for recipe in moves.after.values())
-    names = collections.Counter(moves.before.values())
-    moved = {key for key in moves.changed if key in moves.before and key in moves.after}
-    for recipe in moves.after.values():
-        if recipes.copied_key(recipe) is None:
-            moved.update(recipes.keys_in(recipe))
-    kept = {moves.before[key] for key, count in uses.items() if key and count <= names[moves.before[key]]}
-    return moved | {key for key, tensor in moves.before.items() if tensor not in kept}
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -37,15 +37,15 @@ def shapes_of(optimizer: dict[str, Any], recorded: Mapping[Key, Shape | None]) -
 
 
 def name(
-    optimizer: dict[str, Any], shapes: dict[Key, Shape | None], weights: Weights, may_be_sorted: bool
+    optimizer: dict[str, Any], shapes: dict[Key, Shape | None], weights: Weights, is_in_order: bool
 ) -> Naming | None:
     """Pairs the parameters with a model's weights, or returns None if the optimizer can't be that model's.
 
-    `may_be_sorted` says that the weights may have passed through the safetensors library, which loses their order.
+    `is_in_order` says that each group can be taken to be in the order of `weights`.
     """
     for labels in _labels(optimizer):
         names = {key: label for key, label in labels.items() if label in weights}
-        if names and all(_fits(shapes[key], weights[label]) for key, label in names.items()):
+        if names and all(fits(shapes[key], weights[label]) for key, label in names.items()):
             return Naming(names)
     if any(isinstance(key, str) for key in shapes):
         return None
@@ -55,7 +55,7 @@ def name(
             first_names.setdefault(weight, key)
     trainable = {key: weight for weight, key in first_names.items()}
     naming = None
-    if not (may_be_sorted and _is_sorted(trainable)):
+    if is_in_order:
         naming = _by_order([group["params"] for group in optimizer["param_groups"]], shapes, trainable)
     return naming or _by_shape(shapes, trainable)
 
@@ -70,13 +70,14 @@ def _labels(optimizer: dict[str, Any]) -> list[dict[Key, str]]:
     return [labels, {key: without_wrapper_names(label) for key, label in labels.items()}]
 
 
-def _fits(shape: Shape | None, weight: StoredTensor) -> bool:
+def fits(shape: Shape | None, weight: StoredTensor) -> bool:
     return shape is None or tuple(shape) == tuple(weight.shape)
 
 
-def _is_sorted(weights: Weights) -> bool:
-    """The safetensors library sorts by name within each dtype."""
-    return all(weights[a].dtype != weights[b].dtype or a < b for a, b in itertools.pairwise(weights))
+def is_sorted(weights: Weights) -> bool:
+    """Whether the weights may have lost their order to the safetensors library, which sorts by name within a dtype."""
+    floats = [key for key, weight in weights.items() if weight.dtype.is_floating_point]
+    return all(weights[a].dtype != weights[b].dtype or a < b for a, b in itertools.pairwise(floats))
 
 
 def _by_order(groups: list[list[Key]], shapes: dict[Key, Shape | None], weights: Weights) -> Naming | None:
@@ -92,7 +93,7 @@ def _by_order(groups: list[list[Key]], shapes: dict[Key, Shape | None], weights:
         if earliest is None or from_the_end is None:
             return None
         for key, first, distance in zip(group, earliest, reversed(from_the_end), strict=True):
-            possible = [at for at in range(first, len(keys) - distance) if _fits(shapes[key], tensors[at])]
+            possible = [at for at in range(first, len(keys) - distance) if fits(shapes[key], tensors[at])]
             if len(possible) == 1:
                 names[key] = keys[first]
             else:
@@ -107,7 +108,7 @@ def _earliest_match(shapes: Sequence[Shape | None], weights: Sequence[StoredTens
     remaining = enumerate(weights)
     positions = []
     for shape in shapes:
-        position = next((at for at, weight in remaining if _fits(shape, weight)), None)
+        position = next((at for at, weight in remaining if fits(shape, weight)), None)
         if position is None:
             return None
         positions.append(position)

@@ -1,6 +1,5 @@
 """A checkpoint as it is after the user's transforms."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import msgspec
 
 from relight._base.errors import StateMismatchError
 from relight._base.text import shorten
-from relight._base.tree import Node, PerRank, children, empty_like, walk
+from relight._base.tree import Node, children, empty_like, walk
 from relight._source import recipes
 from relight._source.derived_tensors import fill_derived
 from relight._source.metadata import Origin
@@ -16,15 +15,13 @@ from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state.adapters.flat_optimizer import unflattened
 from relight._state.adapters.optimizer import has_usable_keys
-from relight._state.adapters.optimizer_slots import Key
 from relight._state.stored_state import ABSENT, find_in
-from relight._state.transforms import parameter_names, parameter_state
-from relight._state.transforms.moves import Function, Moves, tensors_in
-from relight._state.transforms.optimizers import OptimizerRewrite, moved_keys
-from relight._state.transforms.parameter_names import Naming
+from relight._state.transforms import parameter_state
+from relight._state.transforms.moves import Function, Moves
+from relight._state.transforms.optimizer_owners import LiveOptimizer, OptimizerOwners
+from relight._state.transforms.optimizers import OptimizerRewrite
 
 _DEEPEST_OPTIMIZER = 4  # How far inside a component an optimizer is looked for.
-_SORTING_FORMATS = ("accelerate", "safetensors")
 
 
 class TransformedSource(Source):
@@ -36,6 +33,7 @@ class TransformedSource(Source):
         rank: The rank whose trees the functions get, as for `Source.tree`.
         is_for_restore: Whether the trees go to a live state, and not to another checkpoint.
         follows: Whether optimizer state goes through the moves of its parameters.
+        live: The live optimizers by their stored paths, which help to tell what a stored one's positions mean.
 
     Attributes:
         moves: What each function did, by the path of its component.
@@ -52,6 +50,7 @@ class TransformedSource(Source):
         *,
         is_for_restore: bool = False,
         follows: bool = True,
+        live: Mapping[str, LiveOptimizer] | None = None,
     ) -> None:
         super().__init__()
         # Every fact and method that this class doesn't define is the checkpoint's own.
@@ -72,6 +71,7 @@ class TransformedSource(Source):
             if any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in self.moves):
                 raise ValueError(f"transform has two functions for {path}")
             self.moves[path] = Moves(function, find_in(source, path, rank), f"{name} in {source.path}")
+        self._owners = OptimizerOwners(source, rank, self.moves, live or {})
 
     def tree(self, component: str, rank: int | None = None) -> Any:
         if not self.moves:
@@ -145,80 +145,23 @@ class TransformedSource(Source):
         for model, moves in changed.items():
             node = optimizer if isinstance(optimizer, Node) else None
             stored = node.state if node else unflattened(optimizer)
-            names, prefix = self._names(stored, node.info if node else {}, path, model)
-            if path in self.unmatched:
+            names, prefix, doubtful, is_inferred = self._owners.find(stored, node.info if node else {}, path, model)
+            if doubtful and any(stored["state"].values()):
+                self.unmatched[path] = (
+                    f"its state can't follow the transform, since nothing tells which is that of {shorten(doubtful, 3)}"
+                    ". Leave it out, or first restore it into the old model and save both with relight"
+                )
                 emptied = stored | {"state": {}}
                 return Node(node.kind, node.name, emptied, node.info) if node else emptied
             has_new_weights = any(not recipes.keys_in(recipe) for recipe in moves.after.values())
-            changed_tensors = {moves.before.get(key) for key in [*moves.changed, *moved_keys(moves)]}
+            changed_tensors = {moves.before.get(key) for key in [*moves.changed, *moves.moved]}
             if any(has_new_weights or moves.before[name] in changed_tensors for name in names.values()):
                 rewrite = OptimizerRewrite(self._source, stored, moves, names, prefix, self._is_for_restore)
                 optimizer = rewrite.rewritten(node)
                 self.lost |= {f"{path}/{inner}": clause for inner, clause in rewrite.lost.items()}
+                if is_inferred:
+                    self.assumptions.append(f"{path} is stored by position, and was matched to {model} by its order")
         return optimizer
-
-    def _names(
-        self, stored: dict[str, Any], facts: dict[str, Any], path: str, model: str
-    ) -> tuple[dict[Key, str], str]:
-        """A model's key for each of an optimizer's parameters that it has, and what the optimizer puts before those."""
-        moves = self.moves[model]
-        keys = [key for group in stored["param_groups"] for key in group["params"]]
-        owner = facts.get("module")
-        if owner or any("/" in str(key) for key in keys):
-            paths = {key: key if "/" in key else f"{owner}/{key}" for key in keys if isinstance(key, str)}
-            inside = {
-                key: full.removeprefix(f"{model}/") for key, full in paths.items() if full.startswith(f"{model}/")
-            }
-            prefix = "" if owner == model else f"{model}/"
-            return {key: name for key, name in inside.items() if name in moves.before}, prefix
-
-        shapes = parameter_names.shapes_of(stored, facts.get("shapes", {}))
-        namings = self._namings(stored, shapes)
-        if not namings:  # It may be the optimizer of several models together.
-            known = {tuple(shape) for shape in shapes.values() if shape is not None}
-            is_unrelated = known and known.isdisjoint(tuple(tensor.shape) for tensor in moves.before.values())
-            uncertain = set() if is_unrelated else set(moves.before)
-        elif model not in namings:
-            return {}, ""
-        elif len(namings) > 1:
-            uncertain = {*namings[model].names.values(), *namings[model].uncertain}
-        else:
-            uncertain = set(namings[model].uncertain)
-        doubtful = sorted(uncertain & moved_keys(moves))
-        if doubtful and any(stored["state"].values()):
-            self.unmatched[path] = (
-                f"its state can't follow the transform, since nothing tells which is that of {shorten(doubtful, 3)}. "
-                "Leave it out, or first restore it into the old model and save both with relight"
-            )
-        if len(namings) != 1 or doubtful:
-            return {}, ""
-        if namings[model].is_inferred:
-            self.assumptions.append(f"{path} is stored by position, and was taken to be in the order of {model}")
-        return namings[model].names, ""
-
-    def _namings(self, stored: dict[str, Any], shapes: dict[Key, Any]) -> dict[str, Naming]:
-        """The models that an optimizer most likely belongs to, when the checkpoint doesn't say."""
-        found = {}
-        for model, weights in self._models.items():
-            naming = parameter_names.name(stored, shapes, weights, self.format in _SORTING_FORMATS)
-            if naming:
-                found[model] = naming
-        most = max((len(naming.names) for naming in found.values() if not naming.is_inferred), default=0)
-        if any(isinstance(key, str) for key in shapes):
-            found = {model: naming for model, naming in found.items() if len(naming.names) == most}
-        if "model" in found:
-            return {"model": found["model"]}
-        return {model: naming for model, naming in found.items() if "ema" not in model.split("_")} or found
-
-    @functools.cached_property
-    def _models(self) -> dict[str, dict[str, StoredTensor]]:
-        """The weights of everything in the checkpoint that may be a model."""
-        models = {path: moves.before for path, moves in self.moves.items()}
-        for name in self.components:
-            tree = self._source.tree(name, self._rank)
-            if name not in models and holds_weights(tree):
-                models[name] = tensors_in(tree)
-        return models
 
     def _followed_gradients(self, gradients: dict[str, Any], model: str, moves: Moves) -> dict[str, Any]:
         paths = {key: f"{model}/{key}" for key in moves.before}
@@ -235,15 +178,6 @@ class TransformedSource(Source):
             except parameter_state.CannotFollowError as error:
                 self.lost[f"{model}/{key}.grad"] = f"is left out, since {error}"
         return followed
-
-
-def holds_weights(tree: Any) -> bool:
-    """Whether a component is a module, or looks like the state dict of one."""
-    if isinstance(tree, Node):
-        return tree.kind == "module"
-    if not isinstance(tree, dict) or has_usable_keys(unflattened(tree)):
-        return False
-    return any(isinstance(value, StoredTensor | PerRank) for value in tree.values()) and bool(tensors_in(tree))
 
 
 def _joined(path: str, key: Any) -> str:
