@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import os
 import resource
 from collections.abc import Collection, Iterator, Sequence
@@ -11,14 +12,17 @@ import torch
 from relight._base import progress
 from relight._base.memory import address_of, round_up
 from relight._base.parallel import run_each
+from relight._ranks.host_links import HostLinks
 from relight._source.read_planner import Read, plan_copies, plan_reads
+from relight._source.shared_reads import Place, SharedReads
 from relight._source.stored_tensors import DataFile, Request
 from relight._storage import FileReader
 from relight._torch.devices import synchronize
 from relight._torch.transfers import PinnedRing
 
 _MOST_OPEN_FILES = 64
-_BUFFER_BUDGET = 128 << 20  # Bytes, for the buffers of all threads together.
+_BUFFER_BUDGET = 256 << 20  # Bytes, for the buffers of all threads together. Only a distant store takes so many.
+_XLA_BATCH = 128 << 20  # bytes
 _SMALL_COPY = 1 << 16  # Up to this many bytes, handing the GIL over costs more than the copy does.
 
 _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
@@ -26,8 +30,11 @@ _memmove_holding_gil = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctype
 )
 
 
-def read_requests(requests: Sequence[Request]) -> set[DataFile]:
-    """Fills the target of every request, and returns the files that were read."""
+def read_requests(requests: Sequence[Request], links: HostLinks | None = None) -> set[DataFile]:
+    """Fills the target of every request, and returns the files that were read.
+
+    With `links`, the other ranks of this host make such a call too, and what several of them want is read once.
+    """
     direct = []
     on_xla = []
     for request in requests:
@@ -35,10 +42,10 @@ def read_requests(requests: Sequence[Request]) -> set[DataFile]:
             on_xla.append(request)
         else:
             direct.append(request)
-    files = _read_in_place(direct)
+    files = _read_in_place(direct, links)
     # XLA compiles a program for each slice that is written to, so its tensors are put together on the host.
     for batch in _batches(on_xla):
-        files |= _read_through_host(batch)
+        files |= _read_through_host(batch, links)
     return files
 
 
@@ -49,7 +56,7 @@ def _batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
     for request in requests:
         batch.append(request)
         size += request.target.nbytes
-        if size >= _BUFFER_BUDGET:
+        if size >= _XLA_BATCH:
             yield batch
             batch = []
             size = 0
@@ -57,13 +64,13 @@ def _batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
         yield batch
 
 
-def _read_through_host(requests: Sequence[Request]) -> set[DataFile]:
+def _read_through_host(requests: Sequence[Request], links: HostLinks | None) -> set[DataFile]:
     """Reads into tensors in host memory, and then copies each to its target whole."""
     on_host = [
         Request(stored, box, torch.empty(target.shape, dtype=target.dtype, device="cpu"))
         for stored, box, target in requests
     ]
-    files = _read_in_place(on_host)
+    files = _read_in_place(on_host, links)
     with torch.no_grad():
         for request, filled in zip(requests, on_host, strict=True):
             request.target.copy_(filled.target)
@@ -71,19 +78,32 @@ def _read_through_host(requests: Sequence[Request]) -> set[DataFile]:
     return files
 
 
-def _read_in_place(requests: Sequence[Request]) -> set[DataFile]:
-    """Reads straight into the targets, from a limited number of files at a time."""
+def _read_in_place(requests: Sequence[Request], links: HostLinks | None) -> set[DataFile]:
+    """Reads straight into the targets."""
     copies = plan_copies(requests)
     devices = {request.target.device for request in requests}
     synchronize(devices)  # The targets may still be in use on a stream that the reading threads don't share.
-    files = list(copies)
-    at_once = _files_at_once() if len(files) > 1 else 1
-    for first in range(0, len(files), at_once):
-        reads = []
-        for file in files[first : first + at_once]:
-            reads += plan_reads(file, copies[file])
-        _run(reads, devices)
-    return set(files)
+    reads = [read for file in copies for read in plan_reads(file, copies[file])]
+    if links and links.is_open:
+        shared = SharedReads(reads, links)
+
+        def place_and_pass_on(read: Read, buffer: memoryview) -> None:
+            _make_copies(read, buffer)
+            shared.pass_on(read, buffer)
+
+        with shared.receiving(_make_copies, devices):
+            _run_by_files(shared.errands, place_and_pass_on, devices)
+        reads = shared.unread()
+    _run_by_files(reads, _make_copies, devices)
+    return set(copies)
+
+
+def _run_by_files(reads: list[Read], place: Place, devices: Collection[torch.device]) -> None:
+    """Makes the reads, from a limited number of files at a time."""
+    by_file = [list(group) for _, group in itertools.groupby(reads, key=lambda read: read.file)]
+    at_once = _files_at_once() if len(by_file) > 1 else 1
+    for first in range(0, len(by_file), at_once):
+        _run([read for group in by_file[first : first + at_once] for read in group], place, devices)
 
 
 def _files_at_once() -> int:
@@ -99,10 +119,8 @@ def _files_at_once() -> int:
     return max(1, min(_MOST_OPEN_FILES, free // 4))
 
 
-def _run(reads: list[Read], devices: Collection[torch.device]) -> None:
+def _run(reads: list[Read], place: Place, devices: Collection[torch.device]) -> None:
     """Opens the files and makes the reads, on as many threads as the store wants and the budget has buffers for."""
-    if not reads:
-        return
     buffer_size = max(round_up(read.stop - read.start) for read in reads)
     wanted_threads = reads[0].file.folder.threads
     threads = max(1, min(wanted_threads, _BUFFER_BUDGET // buffer_size, len(reads)))
@@ -112,7 +130,7 @@ def _run(reads: list[Read], devices: Collection[torch.device]) -> None:
         size = read.stop - read.start
         with ring.buffer() as buffer:
             read.file.read(readers[read.file], read.start, read.stop, buffer[: round_up(size)])
-            _make_copies(read, buffer)
+            place(read, buffer)
         progress.advance(size)
 
     with PinnedRing(threads, buffer_size, devices) as ring, contextlib.ExitStack() as stack:

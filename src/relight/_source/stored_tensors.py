@@ -40,6 +40,17 @@ class DataFile:
         if reader.read_into(start, buffer) < stop - start:
             raise CorruptCheckpointError(f"{self.path} is cut short, before byte {stop}. Copy it again.")
 
+    def content_name(self) -> str | None:
+        """A name that is the same in another process of this host only if `read` gives the same bytes there.
+
+        Ranks share the reads of files that have one. A class that shows other bytes than the file's returns None.
+        """
+        identity = self.folder.identity_of(self.name)
+        return identity and f"{identity} {type(self).__name__} {self.size} {self.window}"
+
+    def note(self, start: int, stop: int, buffer: memoryview) -> None:
+        """Takes bytes that another rank has read in place of `read`, for the checks that span several reads."""
+
     def finish(self) -> None:
         """Completes the checks of what has been read, where a checksum covers more than that."""
 

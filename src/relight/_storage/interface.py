@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
+from relight._base.cores import transfers_for
 from relight._base.errors import RunConflictError, StorageError
 
 LOCK = ".relight-lock"  # The name of the file that says who may write in a folder.
@@ -134,17 +135,32 @@ class Folder(ABC):
     Attributes:
         location: The path or URL, for messages and for `Checkpoint.path`. It holds no secret.
         name: The last segment of the location.
-        threads: How many transfers to keep going at once.
         read_size: How many bytes each read should ask for.
     """
 
     location: str
     name: str
-    threads: int
     read_size: int
 
     def __str__(self) -> str:
         return self.location
+
+    @property
+    def threads(self) -> int:
+        """How many transfers to keep going at once."""
+        return transfers_for(self.latency)
+
+    @property
+    def latency(self) -> float:
+        """About how many seconds the store takes to begin its answer to a request."""
+        return 0.0
+
+    def identity_of(self, name: str) -> str | None:
+        """Names a file so that another process of this host gets the same name for that file, and for no other.
+
+        It is None if that can't be done, or if reading the file is as quick as being sent its bytes.
+        """
+        return None
 
     def path_of(self, name: str) -> str:
         """Returns the location of something inside the folder, for messages."""

@@ -13,6 +13,10 @@ from relight._storage.local_lock import LocalLock
 from relight._storage.system_calls import UNSUPPORTED, fsync, mount_type, retried, translated
 
 _PUBLISH_TRIES = 3
+# How the names of network file systems begin. Their clients' caches would fool a measurement of the latency.
+_ON_NETWORK = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "weka", "panfs", "fuse")
+_NETWORK_LATENCY = 0.005  # seconds
+_IN_MEMORY = ("tmpfs", "ramfs")
 
 
 class _ReplacingWriter(LocalWriter):
@@ -36,13 +40,26 @@ class LocalFolder(Folder):
     that a later `chdir` doesn't move a run.
     """
 
-    threads = 6
     read_size = 8 << 20
 
     def __init__(self, location: str, path: str | None = None) -> None:
         self.location = location.rstrip("/") or "/"
         self.path = path or os.path.abspath(location)
         self.name = os.path.basename(self.path)
+
+    @property
+    def latency(self) -> float:
+        return _NETWORK_LATENCY if _file_system_of(self.path).startswith(_ON_NETWORK) else 0.0
+
+    def identity_of(self, name: str) -> str | None:
+        if _file_system_of(self.path) in _IN_MEMORY:
+            return None
+        try:
+            status = os.stat(self._at(name))
+        except OSError:
+            return None
+        # Processes may have different mounts under one path, and some mounts make up their inode numbers.
+        return f"{self._at(name)!a} {status.st_dev} {status.st_ino} {status.st_mtime_ns}"
 
     def child(self, name: str) -> "LocalFolder":
         return LocalFolder(self.path_of(name), self._at(name))
@@ -195,3 +212,17 @@ class LocalFolder(Folder):
 
     def _at(self, name: str) -> str:
         return os.path.join(self.path, name)
+
+
+_FILE_SYSTEMS: dict[int, str] = {}  # The kind of each device that has been looked up, since that takes a while.
+
+
+def _file_system_of(path: str) -> str:
+    """The kind of file system that a folder is on, such as "ext4". It is empty if the folder isn't there."""
+    try:
+        device = os.stat(path).st_dev
+    except OSError:
+        return ""
+    if device not in _FILE_SYSTEMS:
+        _FILE_SYSTEMS[device] = mount_type(path)
+    return _FILE_SYSTEMS[device]

@@ -2,13 +2,12 @@
 
 import contextlib
 import ctypes
-import functools
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from relight._base.cores import own_cores
 from relight._base.memory import HUGE_PAGE, prefer_huge_pages
 from relight._base.parallel import run_each
 from relight._torch import streams, xla
@@ -105,7 +104,7 @@ def copy_on_host(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor
     for index in reversed(large):
         moves += _plan_moves(small_targets.pop(index), small_sources.pop(index))
     moves.sort(key=lambda move: move.size, reverse=True)  # With the longest first, the threads end together.
-    run_each(lambda move, _: ctypes.memmove(*move), moves, _copying_threads())
+    run_each(lambda move, _: ctypes.memmove(*move), moves, min(_MOST_THREADS, own_cores()))
     if small_targets:
         with torch.no_grad():
             torch._foreach_copy_(small_targets, small_sources)
@@ -117,16 +116,3 @@ def _plan_moves(target: torch.Tensor, source: torch.Tensor) -> list[_Move]:
         _Move(target.data_ptr() + offset, source.data_ptr() + offset, min(_LONGEST_MOVE, size - offset))
         for offset in range(0, size, _LONGEST_MOVE)
     ]
-
-
-@functools.cache
-def _copying_threads() -> int:
-    """Returns how many threads may copy: one for each core of this rank's share of the host, within a limit."""
-    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return max(1, min(_MOST_THREADS, _usable_cores() // ranks_on_host))
-
-
-def _usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -53,6 +53,9 @@ class CheckedFile(DataFile):
 
     def read(self, reader: FileReader, start: int, stop: int, buffer: memoryview) -> None:
         super().read(reader, start, stop, buffer)
+        self.note(start, stop, buffer)
+
+    def note(self, start: int, stop: int, buffer: memoryview) -> None:
         for member in self._expected_between(start, stop):
             if start <= member.start and member.stop <= stop:
                 self._verify(member, zlib.crc32(buffer[member.start - start : member.stop - start]))

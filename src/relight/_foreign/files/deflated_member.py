@@ -38,6 +38,9 @@ class InflatedFile(DataFile):
     def open(self) -> FileReader:
         return self._archive.open()
 
+    def content_name(self) -> None:
+        return None
+
     def read(self, reader: FileReader, start: int, stop: int, buffer: memoryview) -> None:
         with self._lock, parsing(self.path):
             furthest_reached = len(self._restart_points) - 1

@@ -64,6 +64,9 @@ class _WidenedFile(DataFile):
     def open(self) -> FileReader:
         return self._file.open()
 
+    def content_name(self) -> None:
+        return None
+
     def read(self, reader: FileReader, start: int, stop: int, buffer: memoryview) -> None:
         size = (stop - start) // 2
         real_start = start // 2

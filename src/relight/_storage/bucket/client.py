@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -27,6 +28,8 @@ _STORES: dict[str, Callable[..., Store]] = {"aws": S3Store, "google": GCSStore, 
 _PATIENCE = timedelta(seconds=20)  # How long a failing request is retried.
 # A store that has never answered is more likely misnamed than down for a moment.
 _FIRST_PATIENCE = timedelta(seconds=3)
+_USUAL_LATENCY = 0.02  # seconds. It is that of the clouds' stores, and stands in until a request has been timed.
+_LEAST_LATENCY = 0.006  # seconds. However near a store is, it takes a while to find and send a large range.
 _WRONG_REGION = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion")
 _BULK_RETRIES = {
     "max_retries": 12,
@@ -66,6 +69,7 @@ class Client:
         self.emptied: dict[str, set[str]] = {}
         self._settings = settings
         self._answered = False
+        self._quickest_answer = math.inf  # seconds
         self._credentials = Credentials(settings.sign_in) if settings.sign_in else None
         for name in ("config", "prefix"):  # obstore takes settings from these attributes of a provider.
             if hasattr(settings.credential_provider, name):
@@ -75,6 +79,13 @@ class Client:
         self._bulk_store: Store | None = None
         self._connect()
         _ForkGuard.clients.add(self)
+
+    @property
+    def latency(self) -> float:
+        """How many seconds a request takes at least. The quickest one so far is the least swayed by load or size."""
+        if self._quickest_answer == math.inf:
+            return _USUAL_LATENCY
+        return max(self._quickest_answer, _LEAST_LATENCY)
 
     @property
     def bulk_store(self) -> Store:
@@ -101,6 +112,7 @@ class Client:
             failure = self._sign_in()
             if failure is None:
                 try:
+                    began = time.perf_counter()
                     result = request()
                 except BaseException as error:
                     # A panic in obstore's Rust code is no `Exception`, and its class can't be imported.
@@ -110,6 +122,8 @@ class Client:
                     failure = diagnose(error, self._secrets())
                 else:
                     self._answered = True
+                    if retry:  # The others may only hand a part to obstore, and hear nothing from the store.
+                        self._quickest_answer = min(self._quickest_answer, time.perf_counter() - began)
                     return result
             if failure.status is not None:
                 self._answered = True

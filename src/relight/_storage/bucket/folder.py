@@ -37,7 +37,6 @@ class BucketFolder(Folder):
     Folders come into being with their files and each write is durable by itself, so there is nothing to create or sync.
     """
 
-    threads = 12
     read_size = 8 << 20
 
     def __init__(self, client: Client, key: str) -> None:
@@ -45,6 +44,13 @@ class BucketFolder(Folder):
         self._key = key
         self.location = f"{client.url.root}/{key}".rstrip("/")
         self.name = key.rpartition("/")[2]
+
+    @property
+    def latency(self) -> float:
+        return self._client.latency
+
+    def identity_of(self, name: str) -> str:
+        return self.path_of(name)
 
     def child(self, name: str) -> "BucketFolder":
         return BucketFolder(self._client, self._at(name))

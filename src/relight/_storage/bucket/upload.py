@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import obstore
 
+from relight._base.cores import transfers_for
 from relight._base.errors import StorageError
 from relight._base.memory import round_up
 from relight._storage.bucket.client import Client
@@ -18,7 +19,6 @@ from relight._storage.retry import RenewedCredentialsError
 _MOST_PARTS = 10_000  # The limit of S3 and Google Cloud Storage. Azure allows 50,000.
 _LARGEST_PART = 4000 << 20  # The limit of Azure. The others allow 5 GiB.
 _SMALLEST_PART = 8 << 20  # The stores ask for at least 5 MiB.
-_PARTS_IN_FLIGHT = 12
 _GAP_SECONDS = 5.0  # How long a later block waits for an earlier one before it exceeds the memory budget.
 
 
@@ -48,7 +48,7 @@ class Upload(FileWriter):
         if self._part_size > _LARGEST_PART:
             raise StorageError(f"{path} would have {size} bytes, which is more than a store takes in one object.")
         self._file = obstore.open_writer(
-            client.bulk_store, key, buffer_size=self._part_size, max_concurrency=_PARTS_IN_FLIGHT
+            client.bulk_store, key, buffer_size=self._part_size, max_concurrency=transfers_for(client.latency)
         )
         self._pool = Pool.shared()
         self._parts: dict[int, UploadPart] = {}  # Those that haven't been sent, by number.
