@@ -159,7 +159,7 @@ class Stager:
         files: list[PackedFile] = []
         # Which tensors a rank writes is known only once the ranks have met.
         if world_size == 1 and Sharded not in set(map(type, captured.data)):
-            files = self._pack(captured, None, 0, {0}).files
+            files = self._pack(captured, None, 0, [0], [0]).files
         size = max(forecast.snapshot_size(captured, others, world_size), Arena.size_for(files))
         tensors: list[Any] = captured.data if files else []
         self._arena_keeper.prepare(size, forecast.devices_of(captured), lambda arena: arena.views(files, tensors))

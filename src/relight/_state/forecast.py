@@ -32,7 +32,7 @@ def size_outside(captured: Captured, components: Mapping[str, Any]) -> int:
 def snapshot_size(captured: Captured, others: int, world_size: int) -> int:
     """About how many bytes this rank will write of `captured`, of `others` more, and of optimizer state yet to come."""
     graph = captured.graph
-    own = []
+    own: list[int] = []
     shareable = [others]
     # ZeRO's state is in plain tensors, of which each rank has different ones.
     sharded_state = {
