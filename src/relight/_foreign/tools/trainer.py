@@ -14,7 +14,7 @@ from relight._foreign.tools.deepspeed.folder import Save, read_inner_save
 from relight._source.source import Source
 from relight._storage import Entry, Folder
 
-_STATE = "trainer_state.json"  # Trainer writes a checkpoint in place, and this file last.
+STATE = "trainer_state.json"  # Trainer writes a checkpoint in place, and this file last.
 _ARGUMENTS = "training_args.bin"
 _FILES = {"optimizer": "optimizer.pt", "scheduler": "scheduler.pt", "scaler": "scaler.pt"}
 _FOLDER_NAME = re.compile(r"checkpoint-\d+")
@@ -27,7 +27,7 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
     name = pretrained.weights_name(folder, entries)
     if name is not None:
         return open_weights(folder, entries, name)
-    is_trainers = _STATE in entries or _ARGUMENTS in entries
+    is_trainers = STATE in entries or _ARGUMENTS in entries
     if is_trainers and (save := read_inner_save(folder, entries)):
         return _with_trainer_files(folder, entries, save.arrangement.parts, save)
     return None
@@ -38,7 +38,7 @@ def open_weights(folder: Folder, entries: Mapping[str, Entry], name: str) -> Sou
     weights = pretrained.read_weights(folder, entries, name)
     arrangement = Arrangement(pretrained.format_of(weights), {"model": pretrained.with_ties(weights.value)})
     files = [weights]
-    if _STATE in entries:
+    if STATE in entries:
         # The weights can be used without DeepSpeed's files, which people delete to save space.
         try:
             inner = read_inner_save(folder, entries)
@@ -59,8 +59,8 @@ def _with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: 
     """Opens the folder, given the part of it that holds the model and what `load` is to give for that part."""
     files = {component: read_file(folder, file) for component, file in _FILES.items() if file in entries}
     states = {component: file.value for component, file in files.items()}
-    if _STATE in entries:
-        states["trainer_state"] = read_json(folder, _STATE)
+    if STATE in entries:
+        states["trainer_state"] = read_json(folder, STATE)
     generator_names = names_by_rank(entries, _GENERATOR_FILE)
     arrangement = Arrangement(
         base.arrangement.format,
@@ -69,7 +69,7 @@ def _with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: 
         epoch=_finished_epochs(states.get("trainer_state")),
         config=pretrained.read_config(folder, entries),
         notes=base.arrangement.notes,
-        unfinished=_why_unfinished(folder, entries, generator_names),
+        unfinished=_why_unfinished(folder, entries),
     )
     contents = contents | states
     return SourceWithGenerators(
@@ -88,13 +88,18 @@ def _finished_epochs(trainer_state: Any) -> float | None:
     return None
 
 
-def _why_unfinished(folder: Folder, entries: Mapping[str, Entry], generator_names: Mapping[int, str]) -> str | None:
+def _why_unfinished(folder: Folder, entries: Mapping[str, Entry]) -> str | None:
     """Says what a Trainer's checkpoint lacks, or returns None if it is whole or is no checkpoint of a Trainer's."""
-    if _STATE not in entries:
+    if STATE not in entries:
         if _is_trainers_checkpoint(folder, entries):
-            return f"it has no {_STATE}, which Trainer writes last"
+            return f"it has no {STATE}, which Trainer writes last"
         return None
-    # Each rank writes its own generators, and rank 0 doesn't wait for the others.
+    return missing_generators(entries)
+
+
+def missing_generators(entries: Mapping[str, Entry]) -> str | None:
+    """Says which rank's file a checkpoint lacks. Each rank writes its own, and rank 0 doesn't wait for the others."""
+    generator_names = names_by_rank(entries, _GENERATOR_FILE)
     for rank in range(len(generator_names)):
         if rank not in generator_names:
             return f"it has no rng_state_{rank}.pth"
@@ -111,4 +116,4 @@ def _is_trainers_checkpoint(folder: Folder, entries: Mapping[str, Entry]) -> boo
     if _ARGUMENTS in entries:
         return True
     run = folder.parent()
-    return any(run.child(name).stat(_STATE) for name in run.entries() if _FOLDER_NAME.fullmatch(name))
+    return any(run.child(name).stat(STATE) for name in run.entries() if _FOLDER_NAME.fullmatch(name))

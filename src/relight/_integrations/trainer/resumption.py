@@ -1,0 +1,173 @@
+"""Restores a Trainer as its loop is about to start, from our checkpoint or from one of stock Trainer's."""
+
+import json
+import logging
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from relight._api.registration import trainable
+from relight._base.errors import CheckpointWarning, StateMismatchError
+from relight._data.resumable import resumable
+from relight._foreign.tools.trainer import STATE
+from relight._integrations.trainer import hooks, model_files
+from relight._integrations.trainer.components import CallbackStates, LoopProgress, TrainerStateText
+from relight._integrations.trainer.hooks import Loop, Position
+from relight._integrations.trainer.output_folder import OutputFolder
+from relight._integrations.trainer.start import Start
+from relight._integrations.trainer.trainer_run import TRAINER_STATE, TrainerRun
+from relight._state.report import Restored
+from relight._state.restorer import PARTLY_LOADED
+
+logger = logging.getLogger("relight")
+
+_PLACE = ("loader", "progress")
+
+
+class Resumed(NamedTuple):
+    """Where the loop goes on, and what from.
+
+    Attributes:
+        is_ours: Whether one of our checkpoints was restored.
+        has_place: Whether the loader's place and the loop's progress came with it.
+        is_finished: Whether the training had ended there.
+    """
+
+    position: Position
+    is_ours: bool = False
+    has_place: bool = False
+    is_finished: bool = False
+    stock_path: str | None = None
+
+
+class Resumption:
+    """Owns the components of one training loop, and restores them. Every rank makes the same calls.
+
+    Args:
+        state: The dict that `run` saves, which this fills.
+    """
+
+    def __init__(self, trainer: Any, loop: Loop, run: TrainerRun, state: dict[str, Any], output: OutputFolder) -> None:
+        self._trainer = trainer
+        self._loop = loop
+        self._run = run
+        self._state = state
+        self._output = output
+        self._text = TrainerStateText(trainer)
+        self.original_loader = loop.loader
+        self.loader = resumable(loop.loader)
+        self.progress = LoopProgress(trainer.args.gradient_accumulation_steps)
+        self.callbacks = CallbackStates(trainer)
+        self.model = trainer.model_wrapped
+        if model_files.has_adapters(output.model):
+            self.model = trainable(self.model)
+
+    def resume(self, start: Start) -> Resumed:
+        try:
+            return self._resume(start)
+        finally:
+            self._fill_state(self._trainer.args.save_only_model)
+            if self._run.rank != 0:  # The ranks' logs differ in their timings, and Trainer keeps rank 0's.
+                del self._state[TRAINER_STATE]
+
+    def _resume(self, start: Start) -> Resumed:
+        if not start.resumes:
+            return Resumed(Position(0, 0))
+        model_only = self._trainer.args.save_only_model if start.model_only is None else start.model_only
+        at_outset = self.loader.state_dict()
+        # This also makes the run ours to write, so it comes first even where stock Trainer's checkpoint will count.
+        report = self._restore(start, model_only)
+        is_stock_later = start.stock_step is None or report.path is None or start.stock_step > report.step
+        if start.stock and is_stock_later:
+            self.loader.load_state_dict(at_outset)
+            self.callbacks.load_state_dict({})
+            return self._resume_stock(start.stock)
+        if report.path is None:
+            return Resumed(Position(0, 0))
+
+        by_step = self._load_trainer_state()
+        hooks.load_stock_optimizer(self._trainer, self._output.name_of(report.step))
+        if model_only:
+            self._warn(f"Resumed {report.path}, but not exactly: save_only_model left out all but the weights")
+        if "progress" in self._state and self.progress.accumulation != self._trainer.args.gradient_accumulation_steps:
+            self._warn(f"Resumed {report.path}, but not exactly: gradient_accumulation_steps has changed")
+            self.loader.load_state_dict(at_outset)
+        elif "progress" in self._state:
+            if self.progress.has_gradients:
+                self._warn(f"Resumed {report.path}, but not exactly: the epoch had ended in the middle of an update")
+            return self._by_progress()
+        return self._by_step(by_step)._replace(is_ours=True)
+
+    def _fill_state(self, model_only: bool, without: tuple[str, ...] = ()) -> None:
+        trainer = self._trainer
+        state = {"model": self.model, TRAINER_STATE: self._text}
+        if not model_only:
+            state |= {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
+            state |= {"loader": self.loader, "progress": self.progress, "callbacks": self.callbacks}
+            if getattr(trainer.accelerator, "scaler", None) is not None:
+                state["scaler"] = trainer.accelerator.scaler
+        self._state.clear()
+        self._state.update({name: component for name, component in state.items() if name not in without})
+
+    def _restore(self, start: Start, model_only: bool) -> Restored:
+        """Trainer goes on with other batch sizes and numbers of ranks, so what can't fit those is left out."""
+        tries = [_PLACE, (*_PLACE, "callbacks")]
+        if not self._trainer.args.ignore_data_skip:
+            tries.insert(0, ())
+        misfit = None
+        for without in tries:
+            self._fill_state(model_only, without)
+            try:
+                report = self._run.resume(step=start.step, start_from=start.parent)
+            except StateMismatchError as error:
+                if without == tries[-1] or PARTLY_LOADED in str(error):
+                    raise
+                misfit = misfit or error
+                continue
+            if misfit:
+                logger.warning("The place in the data is worked out from the step, since the stored one: %s", misfit)
+            return report
+        raise AssertionError
+
+    def _load_trainer_state(self) -> Position:
+        """Trainer reads its state only from a file. The checkpoint's own copy is the one that has been checked."""
+        with tempfile.TemporaryDirectory(prefix="relight-") as folder:
+            (Path(folder) / STATE).write_text(json.dumps(self._output.with_best_found(self._text.restored)))
+            position = self._loop.load_state(folder)
+        control = self._trainer.control
+        control.should_save = control.should_evaluate = control.should_log = False
+        return position
+
+    def _resume_stock(self, path: str) -> Resumed:
+        position = self._loop.load_state(path)
+        hooks.load_stock_model(self._trainer, path)
+        hooks.load_stock_optimizer(self._trainer, path)
+        if self._run.rank == 0:
+            logger.warning(
+                "Resumed stock Trainer's %s. It lacks the loader's random state, so augmentation may differ.", path
+            )
+        return self._by_step(position)._replace(stock_path=path)
+
+    def _by_step(self, position: Position) -> Resumed:
+        if self._has_all_steps():
+            return Resumed(Position(self._loop.epochs, 0), is_finished=True)
+        return Resumed(position)
+
+    def _by_progress(self) -> Resumed:
+        progress = self.progress
+        # A user who has given early stopping more patience wants the run to go on.
+        is_finished = self._has_all_steps() or (progress.was_stopped and not self.callbacks.has_other_settings())
+        position = Position(progress.epoch, progress.batches)
+        if progress.is_epoch_over and is_finished:
+            position = Position(self._loop.epochs, 0)
+        elif progress.is_epoch_over and self.loader.epoch > progress.epoch:
+            position = Position(progress.epoch + 1, 0)
+        return Resumed(position, is_ours=True, has_place=True, is_finished=is_finished)
+
+    def _has_all_steps(self) -> bool:
+        return bool(self._trainer.state.global_step >= self._trainer.state.max_steps)
+
+    def _warn(self, message: str) -> None:
+        if self._run.rank == 0:
+            warnings.warn(message, CheckpointWarning, stacklevel=1)

@@ -1,0 +1,57 @@
+"""`save_total_limit`, over stock Trainer's checkpoints and ours alike."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from relight._api.checkpoint import Checkpoint
+from relight._integrations.trainer import stock_folders
+
+
+def surplus(steps: Sequence[int], best: int | None, limit: int | None) -> list[int]:
+    """Which of `steps`, oldest first, are over the limit. The newest and the best count towards it, and always stay."""
+    if limit is None or limit <= 0:
+        return []
+    others = [step for step in steps[:-1] if step != best]
+    return others[: max(len(steps) - limit, 0)]
+
+
+class Rotation:
+    """Knows which steps have a checkpoint, and lets older ones go once a newer one is durable.
+
+    The training thread calls `take_in`, `plan` and `sweep` while no save is under way. The save thread calls
+    `committed`, which replaces `_unwanted` in one assignment, so any thread may call `keeps`.
+    """
+
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
+        self._steps: list[int] = []
+        self._over_the_limit: set[int] = set()
+        self._unwanted: frozenset[int] = frozenset()
+
+    def take_in(self, whole: Iterable[int], unfinished: Iterable[int]) -> None:
+        """Takes the steps that the run has as it starts. What a kill cut short takes no checkpoint's place."""
+        self._steps = sorted(set(whole))
+        if self._limit is not None and self._limit > 0:
+            self._over_the_limit = set(unfinished).difference(self._steps)
+
+    def plan(self, step: int, best: int | None) -> None:
+        """Notes that `step` is about to be saved, and decides what its commit lets go."""
+        steps = [*(other for other in self._steps if other != step), step]
+        self._over_the_limit.update(surplus(steps, best, self._limit))
+        self._over_the_limit.discard(step)
+        self._steps = [other for other in steps if other not in self._over_the_limit]
+
+    def committed(self) -> None:
+        self._unwanted = frozenset(self._over_the_limit)
+
+    def keeps(self, checkpoint: Checkpoint) -> bool:
+        """The policy for the `Checkpointer`, which deletes our own files."""
+        return checkpoint.step not in self._unwanted
+
+    def sweep(self, output_dir: Path) -> None:
+        """Deletes the unwanted folders of stock Trainer's, and what callbacks had added to those of ours."""
+        for step, folder in stock_folders.steps_in(output_dir).items():
+            if step in self._unwanted:
+                with contextlib.suppress(OSError):  # The next sweep tries again.
+                    stock_folders.delete(folder)

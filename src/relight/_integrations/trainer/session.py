@@ -1,0 +1,269 @@
+"""One `train()` call of a Trainer that relight is attached to."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+from transformers import PreTrainedModel, TrainerCallback
+
+from relight._api.checkpoint import Checkpoint
+from relight._api.restore import restore
+from relight._base.errors import Preempted, UnsupportedValueError
+from relight._integrations.trainer import hooks, model_files, start, stock_folders
+from relight._integrations.trainer.batches import EpochBatches
+from relight._integrations.trainer.hooks import Loop, Position
+from relight._integrations.trainer.output_folder import OutputFolder
+from relight._integrations.trainer.resumption import Resumed, Resumption
+from relight._integrations.trainer.start import Start
+from relight._integrations.trainer.trainer_run import TrainerRun
+from relight._native import commits
+from relight._storage import locate
+from relight._torch import generators, optimizers
+
+
+class Session(TrainerCallback):  # type: ignore[misc]
+    """Follows Trainer's loop, and saves and resumes it. The training thread calls it, alike on every rank.
+
+    `hooks.py` calls it from Trainer's methods. While it is entered, it is also the first of Trainer's callbacks.
+
+    Args:
+        request: The `resume_from_checkpoint` of the call.
+        options: Those of `attach`.
+
+    Attributes:
+        stock_path: The checkpoint of stock Trainer's that has been resumed, whose generators Trainer loads itself.
+        is_catching_up: Whether one of ours has been restored, and the loop has yet to get to where it was saved.
+    """
+
+    def __init__(self, trainer: Any, request: Any, options: Mapping[str, Any]) -> None:
+        self.stock_path: str | None = None
+        self.is_catching_up = False
+        self._trainer = trainer
+        self._request = request
+        self._options = dict(options)
+        self._state: dict[str, Any] = {}
+        self._open_run = contextlib.ExitStack()
+        self._start: Start | None = None
+        self._resumed = Resumed(Position(0, 0))
+        self._generators: dict[str, Any] = {}  # as they were restored
+        self._batches: EpochBatches | None = None
+        self._is_in_update = False
+        self._owes_save = False
+        self._at_save: object = None  # what `_seen_by_callbacks` gave at a save whose `on_save` is yet to come
+        self._preempted: Preempted | None = None
+
+    def __enter__(self) -> Self:
+        args = self._trainer.args
+        self._trainer.callback_handler.callbacks.insert(0, self)
+        if self._request and args.auto_find_batch_size:
+            folders = stock_folders.steps_in(Path(args.output_dir))
+            states = (stock_folders.read_state(folders[step]) for step in sorted(folders, reverse=True))
+            size = next(filter(None, states), {}).get("train_batch_size")
+            if isinstance(size, int):
+                hooks.set_batch_size(self._trainer, size)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._trainer.remove_callback(self)
+        self._open_run.__exit__(*exception)
+        if self._start:
+            self._run.close()  # A callback may have saved once more in `on_train_end`.
+            self._output.sweep()
+
+    def begin(self, loop: Loop) -> Position:
+        """Prepares and restores the loop. Trainer comes here again if it tries a smaller batch."""
+        self._start = self._start or self._open()
+        loop.load_state(None)
+        loop.prepare()
+        self._parts = Resumption(self._trainer, loop, self._run, self._state, self._output)
+        self._resumed = self._parts.resume(self._start)
+        self._batches = None
+        self._is_in_update = False
+        self.stock_path = self._resumed.stock_path
+        self.is_catching_up = self._resumed.is_ours
+        if self._resumed.is_ours:
+            self._generators = generators.capture()
+        self._output.rotation.take_in(*self._run.ask_first("list the checkpoints", self._steps))
+        return self._resumed.position
+
+    def open_epoch(self, epoch: int) -> EpochBatches:
+        is_first = self._batches is None
+        taken = self._resumed.position.batches if is_first else 0
+        self._batches = EpochBatches(self._parts.original_loader, self._parts.loader, epoch, taken)
+        if is_first:
+            self._catch_up()
+        if self._resumed.is_finished:  # Only what follows the last update is left to do.
+            self._batches.stop()
+            self._trainer.control.should_training_stop = True
+        progress = self._parts.progress
+        progress.epoch = epoch
+        progress.is_epoch_over = False
+        progress.was_stopped = progress.was_stopped and self._resumed.is_finished
+        progress.accumulation = self._trainer.args.gradient_accumulation_steps
+        return self._batches
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Notes whether an evaluation ends the training. A stop for another reason, such as time, only pauses it."""
+        was_stopping = self._trainer.control.should_training_stop
+        self._run.wait_snapshot()  # Callbacks and optimizers may swap other weights in.
+        yield
+        if self._trainer.control.should_training_stop and not was_stopping:
+            self._parts.progress.was_stopped = True
+
+    def save(self) -> None:
+        """Stands in for Trainer's save."""
+        self._owes_save = self._is_in_update or self._batches is None
+        if self._owes_save:  # The batches of an update are all fetched at its start, so it can't be resumed halfway.
+            return
+        trainer = self._trainer
+        step = trainer.state.global_step
+        self._run.wait()
+        plain_files = self._output.prepare(step)
+        self._note_progress()
+        try:
+            self._run.save_for_trainer(step, int(trainer.state.epoch), self._output.metrics(), plain_files)
+        except Preempted as preempted:  # It is raised once Trainer has done what follows a save.
+            self._preempted = preempted
+        if trainer.args.should_save:  # A subclass may add files of its own.
+            self._output.folder_of(step).mkdir(parents=True, exist_ok=True)
+        if hasattr(optimizers.unwrap(trainer.optimizer), "train"):  # It changes the weights outside its step.
+            self._run.wait_snapshot()
+
+        has_readers = any(map(hooks.reads_checkpoints, trainer.callback_handler.callbacks))
+        # A snapshot in memory must not name a best checkpoint that a kill can still take away.
+        is_needed_by_memory = self._options.get("memory") is not None and trainer.state.best_global_step == step
+        # Trainer gives some ranks loggers that others lack, so each rank decides for itself. None waits for another.
+        if has_readers or is_needed_by_memory or self._output.pushes:
+            self._run.wait()
+            self._output.sweep()
+        self._at_save = self._seen_by_callbacks()
+        if self._output.pushes:
+            hooks.push(trainer, self._output.name_of(step))
+
+    def end_step(self) -> None:
+        """Called after each update and each epoch, when Trainer has logged, evaluated and saved."""
+        at_save, self._at_save = self._at_save, None
+        # What `on_save` has changed is part of the run, so the checkpoint is taken again.
+        is_stale = at_save is not None and self._run.on_any_rank(at_save != self._seen_by_callbacks())
+        if is_stale or self._owes_save:
+            hooks.save_checkpoint(self._trainer)
+            self._at_save = None
+        if not self._preempted:
+            self._note_progress()
+            self._run.maybe_save(self._trainer.state.global_step, epoch=int(self._trainer.state.epoch))
+            self._at_save = None
+        if self._preempted:
+            hooks.finish_push(self._trainer)
+            raise self._preempted
+
+    def finish(self) -> None:
+        """Waits for the last save and the mirror, before Trainer looks at the checkpoints."""
+        if self._batches is None:
+            self._catch_up()
+        self._open_run.close()
+        self._output.sweep()
+        if not self._trainer.args.load_best_model_at_end:
+            self._output.keep_only_best()
+
+    def load_best(self) -> bool:
+        """Loads the best checkpoint's weights if it is one of ours, and returns whether it is."""
+        path = self._trainer.state.best_model_checkpoint
+        if not commits.is_checkpoint(locate(path)):
+            return False
+        restore({"model": self._parts.model}, path)
+        self._output.keep_only_best()
+        return True
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        if self._start is None:
+            raise UnsupportedValueError(
+                f"{type(self._trainer).__name__} has replaced Trainer's training loop, so relight can't save or resume "
+                "it. Train without attach, or use a relight.Checkpointer in that loop."
+            )
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if self._batches is None and self._resumed.position.batches == 0:
+            self._catch_up()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._is_in_update = True
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._is_in_update = False
+        self._parts.progress.has_gradients = False
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._parts.progress.is_epoch_over = True
+        self._parts.progress.has_gradients = self._is_in_update
+        self._is_in_update = False
+        if self._batches is not None and not control.should_training_stop:
+            self._batches.end()
+
+    def _open(self) -> Start:
+        """Makes the `Checkpointer`, and decides what to start from."""
+        args = self._trainer.args
+        self._output = OutputFolder(self._trainer)
+        model = self._output.model
+        has_config = isinstance(model, PreTrainedModel) and not model_files.has_adapters(model)
+        self._run = TrainerRun(
+            args.output_dir,
+            self._state,
+            lambda: hooks.save_checkpoint(self._trainer),
+            keep=self._output.rotation.keeps if args.save_total_limit else None,
+            config=model.config if has_config else None,
+            files=self._output.settings,
+            each_node=args.save_on_each_node,
+            **self._options | {"on_commit": self._committed},
+        )
+        self._open_run.enter_context(self._run)
+        if folder := self._run.folder_of_check:
+            args.output_dir = folder
+            args.push_to_hub = False
+            self._options["mirror"] = None
+        return msgspec.msgpack.decode(self._run.ask_first("begin to train", self._choose), type=Start)
+
+    def _choose(self) -> bytes:
+        storage_options = self._options.get("storage_options")
+        mirror = self._options.get("mirror")
+        if self._request and mirror is not None and not self._trainer.args.save_on_each_node:
+            start.bring_back(locate(self._output.path), locate(mirror, storage_options))
+        chosen = start.choose(self._request, self._output.path, self._run.standing(), storage_options)
+        return msgspec.msgpack.encode(chosen)
+
+    def _steps(self) -> tuple[list[int], list[int]]:
+        """The steps that have a checkpoint, and those of which stock Trainer has left only a part."""
+        folders = stock_folders.steps_in(self._output.path)
+        stock = [step for step, folder in folders.items() if stock_folders.is_stock(folder)]
+        own = [commit.root.step or 0 for commit in self._run.standing()]
+        return own + [step for step in stock if stock_folders.is_whole(folders[step])], stock
+
+    def _committed(self, checkpoint: Checkpoint) -> None:
+        self._output.rotation.committed()
+        if on_commit := self._options.get("on_commit"):
+            on_commit(checkpoint)
+
+    def _catch_up(self) -> None:
+        """Sets what Trainer and its callbacks may have changed on their way back to where the checkpoint was saved."""
+        self._parts.callbacks.hand_over()
+        if self.is_catching_up:
+            self.is_catching_up = False
+            if self._resumed.has_place:
+                hooks.set_unlogged_loss(self._trainer, self._parts.progress.loss, self._parts.progress.last_logged)
+            self._output.mend(self._trainer.state.global_step)
+            generators.restore(self._generators)
+
+    def _note_progress(self) -> None:
+        batches = self._batches
+        assert batches is not None
+        progress = self._parts.progress
+        progress.batches = batches.taken
+        progress.loss, progress.last_logged = hooks.unlogged_loss(self._trainer)
+        if self._trainer.control.should_epoch_stop or batches.has_given_all():
+            batches.end()
+
+    def _seen_by_callbacks(self) -> object:
+        """What `on_save` may change that a checkpoint holds too."""
+        return generators.capture(), self._parts.callbacks.exported()

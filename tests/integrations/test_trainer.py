@@ -1,0 +1,273 @@
+"""`relight.transformers.attach` on one process. A resume is compared with stock Trainer's unbroken run."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+
+import pytest
+import torch
+
+import relight
+
+transformers = pytest.importorskip("transformers")
+
+from support import trainers  # noqa: E402
+from support.trainers import Crash, Crashed, Noise, Samples, Stream, new_trainer, trained, weights  # noqa: E402
+
+BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "score"}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield
+    trainers.forget_accelerator()
+
+
+def steps_in(folder):
+    return sorted(int(name.split("-")[1]) for name in os.listdir(folder) if name.startswith("checkpoint-"))
+
+
+def crash_after(step, folder, attach, callbacks=(), **arguments):
+    with pytest.raises(Crashed):
+        new_trainer(folder, attach, callbacks=[*callbacks, Crash(step)], **arguments).train(attach is not None or None)
+
+
+def scored(folder, attach, **arguments):
+    """A trainer whose score is best at step 2."""
+    trainer = new_trainer(folder, attach, **BEST | arguments)
+    trainer.compute_metrics = lambda _: {"score": -abs(trainer.state.global_step - 2)}
+    return trainer
+
+
+def losses(trainer):
+    return [(entry["step"], entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+
+
+SETUPS = {
+    "evaluation": {"eval_strategy": "epoch", "eval_on_start": True},
+    "saves at epochs' ends": {"save_strategy": "epoch", "eval_strategy": "epoch"},
+    "workers": {"dataloader_num_workers": 2},
+    "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "a stream": {"data": Stream()},
+    "lora": {"lora": True},
+}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_run_that_is_broken_anywhere_ends_as_stock_trainers_unbroken_one(name):
+    arguments = SETUPS[name]
+    if "lora" in arguments:
+        pytest.importorskip("peft")
+    stock = new_trainer("stock", callbacks=[Noise()], **arguments | {"save_strategy": "no"})
+    expected = trained(stock)
+    for step in (2, 4, 7):  # in the first epoch, at its end, and in the second
+        crash_after(step, "run", {}, [Noise()], **arguments)
+    resumed = new_trainer("run", {}, callbacks=[Noise()], **arguments)
+    assert torch.equal(trained(resumed, True), expected)
+    assert losses(resumed) == losses(stock)
+    assert resumed.state.epoch == stock.state.epoch
+    assert torch.equal(trained(new_trainer("run", {}, callbacks=[Noise()], **arguments), True), expected)
+
+
+def test_callbacks_that_have_a_state_dict_or_draw_in_on_save_go_on_exactly():
+    class Average(transformers.TrainerCallback):
+        def on_train_begin(self, *_, model, **__):
+            self.mean = weights(model)
+
+        def on_step_end(self, *_, model, **__):
+            self.mean.lerp_(weights(model), 0.5)
+
+        def on_save(self, *_, **__):
+            torch.rand(1)
+
+        def state_dict(self):
+            return {"mean": self.mean}
+
+        def load_state_dict(self, state):
+            self.mean = state["mean"]
+
+    unbroken, resumed = Average(), Average()
+    trained(new_trainer("stock", callbacks=[unbroken], max_steps=3))
+    crash_after(2, "run", {}, [Average()], max_steps=3)
+    trained(new_trainer("run", {}, callbacks=[resumed], max_steps=3), True)
+    assert torch.equal(resumed.mean, unbroken.mean)
+
+
+def test_early_stopping_and_the_best_model_survive_the_loss_of_output_dir():
+    def stopping(folder, attach, *more):
+        callbacks = [transformers.EarlyStoppingCallback(3), *more]
+        return scored(folder, attach, callbacks=callbacks, save_total_limit=2)
+
+    expected = trained(stopping("stock", None))
+    with pytest.raises(Crashed):
+        stopping("run", {"mirror": "mirror"}, Crash(4)).train()
+    shutil.rmtree("run")
+    for _ in range(2):  # A run that has stopped early stays stopped.
+        resumed = stopping("run", {"mirror": "mirror"})
+        assert torch.equal(trained(resumed, True), expected)
+        assert resumed.state.global_step == 5
+        assert steps_in("run") == steps_in("mirror") == steps_in("stock") == [2, 5]
+    assert resumed.state.best_model_checkpoint == "run/checkpoint-2"
+    assert relight.open("run").metrics["eval_score"] == -3
+    for folder in ("run", "mirror"):
+        assert torch.equal(
+            weights(transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/checkpoint-2")), expected
+        )
+
+
+@pytest.mark.parametrize("arguments", [{"save_total_limit": 1}, {"save_strategy": "best"}, {"save_only_model": True}])
+def test_the_same_checkpoints_are_left_as_by_stock_trainer(arguments):
+    expected = trained(scored("stock", None, max_steps=3, **arguments))
+    assert torch.equal(trained(scored("run", {}, max_steps=3, **arguments)), expected)
+    assert steps_in("run") == steps_in("stock")
+    assert ("optimizer" in relight.open("run").components) != ("save_only_model" in arguments)
+
+
+def test_on_save_sees_a_folder_that_from_pretrained_opens_and_rotation_takes_all_of_it():
+    seen = []
+
+    class Reader(transformers.TrainerCallback):
+        def on_save(self, args, state, control, model, **_):
+            folder = f"run/checkpoint-{state.global_step}"
+            assert torch.equal(weights(transformers.AutoModelForCausalLM.from_pretrained(folder)), weights(model))
+            assert transformers.AutoTokenizer.from_pretrained(folder).convert_tokens_to_ids("w5") == 5
+            seen.append(transformers.TrainerState.load_from_json(f"{folder}/trainer_state.json").global_step)
+            with open(f"{folder}/samples.txt", "w") as file:
+                file.write("added by a callback")
+
+    arguments = {"max_steps": 3, "save_total_limit": 1, "processing_class": trainers.new_tokenizer()}
+    trainer = new_trainer("run", {}, callbacks=[Reader()], **arguments)
+    trainer.train()
+    assert seen == [1, 2, 3]
+    assert os.listdir("run") == ["checkpoint-3"]
+    assert "tokenizer.json" in relight.open("run").files
+    trainer.save_model()
+    assert torch.equal(weights(transformers.AutoModelForCausalLM.from_pretrained("run")), weights(trainer.model))
+    assert relight.open("run").step == 3
+
+
+def test_training_goes_on_while_a_checkpoint_is_being_written():
+    went_on, waited = threading.Event(), []
+
+    class Later(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                went_on.set()
+
+    options = {"on_commit": lambda _: waited.append(went_on.wait(30)), "overlap": True}
+    new_trainer("run", options, callbacks=[Later()], max_steps=4, save_steps=2).train()
+    assert waited == [True, True]
+
+
+def test_lora_stores_only_the_adapters_and_peft_opens_them():
+    peft = pytest.importorskip("peft")
+    expected = trained(new_trainer("run", {}, lora=True, max_steps=2))
+    assert all("lora_" in key for key in relight.open("run").read("model"))
+    assert torch.equal(weights(peft.PeftModel.from_pretrained(trainers.new_model(), "run/checkpoint-2")), expected)
+
+
+@pytest.mark.parametrize("just_in_time", [False, True])
+def test_sigterm_saves_and_exits(just_in_time):
+    class Terminate(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 2:
+                signal.raise_signal(signal.SIGTERM)
+
+    arguments = {"max_steps": 5, "save_steps": 100}
+    expected = trained(new_trainer("stock", **arguments))
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with pytest.raises(relight.Preempted) as stop:
+            new_trainer("run", {}, callbacks=[Terminate()], enable_jit_checkpoint=just_in_time, **arguments).train()
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+    assert (stop.value.code, steps_in("run")) == (143, [3])
+    assert os.path.exists("run/checkpoint-3/config.json")
+    assert torch.equal(trained(new_trainer("run", {}, **arguments), True), expected)
+
+
+def test_a_run_that_stock_trainer_began_goes_on_and_its_folders_rotate():
+    arguments = {"data": Samples(augment=False), "max_steps": 6, "save_total_limit": 3}
+    expected = trained(new_trainer("stock", **arguments))
+    crash_after(2, "run", None, **arguments)
+    os.remove("run/checkpoint-2/trainer_state.json")  # as after a kill in mid-save
+    trainers.new_model().save_pretrained("run/checkpoint-0")  # the user's own
+
+    crash_after(2, "run", {}, **arguments)
+    assert steps_in("run") == [0, 1, 2]
+    assert not {"model.safetensors", "optimizer.pt"} & set(os.listdir("run/checkpoint-2"))
+    assert torch.equal(trained(new_trainer("run", {}, **arguments), True), expected)
+    assert steps_in("run") == [0, 4, 5, 6]
+
+
+def test_a_path_rolls_back_or_forks_and_nothing_else_writes_over_a_run():
+    expected = trained(new_trainer("run", {}, max_steps=3))
+    with pytest.raises(relight.RunConflictError, match="resume_from_checkpoint=True"):
+        new_trainer("run", {}).train()
+    assert torch.equal(trained(new_trainer("fork", {}, max_steps=3), "run/checkpoint-1"), expected)
+    assert steps_in("fork") == [2, 3]
+    with pytest.raises(relight.RunConflictError, match="already holds a run"):
+        new_trainer("fork", {}).train("run/checkpoint-1")
+    with pytest.raises(relight.CheckpointNotFoundError):
+        new_trainer("run", {}).train("run/checkpoint-9")
+
+    with pytest.raises(Crashed):
+        new_trainer("run", {}, max_steps=3, callbacks=[Crash(2)]).train("run/checkpoint-1")
+    assert relight.open("run").step == 2
+    os.mkdir("run/checkpoint-7")
+    with pytest.warns(relight.CheckpointWarning, match="cut short"):
+        last = transformers.trainer_utils.get_last_checkpoint("run")
+        assert torch.equal(trained(new_trainer("run", {}, max_steps=3), last), expected)
+
+
+@pytest.mark.parametrize(
+    "change", [{"per_device_train_batch_size": 3}, {"gradient_accumulation_steps": 3}, {"ignore_data_skip": True}]
+)
+def test_other_batches_go_on_as_in_stock_trainer_and_say_that_it_is_not_exact(change):
+    crash_after(1, "run", {}, max_steps=3)
+    trainer = new_trainer("run", {}, max_steps=3, **change)
+    with pytest.warns(relight.CheckpointWarning, match="not exactly"):
+        assert trainer.train(True).global_step == 3
+
+
+def test_a_subclass_keeps_its_class_and_what_it_adds_to_a_checkpoint():
+    class Mine(transformers.Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            torch.save({}, f"{output_dir}/head.pt")
+
+        def _save_checkpoint(self, model, trial):
+            super()._save_checkpoint(model, trial)
+            with open(f"run/checkpoint-{self.state.global_step}/mine.json", "w") as file:
+                json.dump(self.state.global_step, file)
+
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            with open(f"{checkpoint}/mine.json") as file:
+                self.loaded = json.load(file)
+
+    crash_after(1, "run", {}, cls=Mine, max_steps=2)
+    trainer = new_trainer("run", cls=Mine, max_steps=2)
+    assert relight.transformers.attach(trainer) is trainer
+    assert isinstance(trainer, Mine) and type(trainer).__name__ == "Mine"
+    trainer.train(True)
+    assert trainer.loaded == 1
+    assert {"head.pt", "mine.json", "model.safetensors", "checkpoint.json"} <= set(os.listdir("run/checkpoint-2"))
+
+
+def test_what_attach_cannot_do_is_refused_at_once(monkeypatch):
+    trainer = new_trainer("run")
+    with pytest.raises(TypeError, match="own settings say when to save"):
+        relight.transformers.attach(trainer, every=5)
+    with pytest.raises(TypeError, match=r"takes a transformers\.Trainer"):
+        relight.transformers.attach(trainer.model)
+    with monkeypatch.context() as patch, pytest.raises(relight.UnsupportedValueError, match="DeepSpeed"):
+        patch.setattr(trainer, "is_deepspeed_enabled", True)
+        relight.transformers.attach(trainer)
+    monkeypatch.delattr(transformers.Trainer, "_run_epoch")
+    with pytest.raises(relight.UnsupportedValueError, match="lacks _run_epoch"):
+        relight.transformers.attach(trainer)
+    assert type(trainer) is transformers.Trainer
