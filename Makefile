@@ -4,7 +4,7 @@ SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 INSTALL := $(PYTHON) -m pip install --quiet --constraint constraints.txt
 VENV := .venv/.ready
-BENCHMARKS ?= race lost_time growth memory loader ranks scale convert torch_file object_store fewer_bytes listing
+BENCHMARKS ?= race first_save lost_time growth memory loader ranks replicas scale convert torch_file object_store fewer_bytes listing
 
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 

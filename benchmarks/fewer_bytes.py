@@ -1,16 +1,18 @@
-"""What `incremental` and `compress` save, on GPT-2's published weights."""
+"""What `incremental` and `compress` save, on GPT-2's published weights, and the CPU time of `compress` beside ZipNN's."""
 
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
 from torch import nn
+from zipnn import ZipNN
 
 import relight
 from benchmarks import report
-from benchmarks.workloads import check_equal
+from benchmarks.workloads import check_equal, remove
 
 
 def published_weights():
@@ -62,10 +64,39 @@ def compressed(weights, dtype):
         }
 
 
+def cpu_seconds(work, *args, **options):
+    began = time.process_time()
+    work(*args, **options)
+    return time.process_time() - began
+
+
+def beside_zipnn(weights, rounds=5):
+    """The CPU time, on all threads, that `compress=True` adds to a save of bf16, and that ZipNN takes for the same."""
+    state = {"model": {name: value.bfloat16() for name, value in weights.items()}}
+    data = torch.cat([value.flatten() for value in state["model"].values()]).view(torch.uint8).numpy()
+    zipnn = ZipNN(input_format="byte", bytearray_dtype="bfloat16", threads=1)
+    seconds = {"plain": [], "compressed": [], "ZipNN": []}
+    with tempfile.TemporaryDirectory() as root:
+        for number in range(rounds):
+            for name in ("plain", "compressed"):
+                path = Path(root, f"{name}-{number}")
+                seconds[name].append(cpu_seconds(relight.save, state, path, compress=name == "compressed"))
+                remove(path)
+            seconds["ZipNN"].append(cpu_seconds(zipnn.compress, bytearray(data)))  # It writes into what it is given.
+    plain, compressed, theirs = map(statistics.median, seconds.values())
+    return {
+        "added_cpu_seconds": compressed - plain,
+        "zipnn_cpu_seconds": theirs,
+        "in_zipnns": (compressed - plain) / theirs,
+        "zipnn_size": len(zipnn.compress(bytearray(data))) / len(data),
+    }
+
+
 def main():
     weights = published_weights()
     figures = {"incremental": incremental(weights)}
     figures |= {f"compressed {dtype}": compressed(weights, getattr(torch, dtype)) for dtype in ("float32", "bfloat16")}
+    figures["beside ZipNN"] = beside_zipnn(weights)
     for name, row in figures.items():
         print(f"{name:22}", "  ".join(f"{key} {value:.3f}" for key, value in row.items()))
     report.record("fewer_bytes", figures)

@@ -79,10 +79,9 @@ def timed(work, *args):
     return time.perf_counter() - began
 
 
-def run_rank(rank, size, port, folder, cases, args):
+def measure(folder, cases, args):
     """`cases` names, for each measurement, the world size whose checkpoint it is about."""
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
+    rank, size = dist.get_rank(), dist.get_world_size()
     for case, saved_by in cases.items():
         seconds, expected = {tool: [] for tool in SAVE}, folder / f"{saved_by}.fingerprint"
         state = trained(build(args.layers)) if case == "save" else None
@@ -102,14 +101,22 @@ def run_rank(rank, size, port, folder, cases, args):
                     assert fingerprint(state) == json.loads(expected.read_text()), f"{tool} restored other values"
         if rank == 0:
             (folder / f"{size} ranks, {case}.json").write_text(json.dumps({t: min(s) for t, s in seconds.items()}))
+
+
+def run_rank(rank, size, port, work, *args):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.TCPStore("127.0.0.1", port), rank=rank, world_size=size)
+    work(*args)
     dist.destroy_process_group()
 
 
-def launch(size, *args):
+def launch(size, work, *args):
+    """Calls `work(*args)` on each of `size` new ranks on this host."""
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(size))
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    torch.multiprocessing.spawn(run_rank, (size, store.port, *args), nprocs=size)
+    torch.multiprocessing.spawn(run_rank, (size, store.port, work, *args), nprocs=size)
 
 
 def main():
@@ -117,12 +124,11 @@ def main():
     parser.add_argument("--layers", type=int, default=4, help="85 MB of state each")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        launch(2, folder, {"save": 2, "resume": 2}, args)
-        launch(4, folder, {"save": 4, "resume": 4, "resume from 2": 2}, args)
-        launch(2, folder, {"resume from 4": 4}, args)
+        launch(2, measure, folder, {"save": 2, "resume": 2}, args)
+        launch(4, measure, folder, {"save": 4, "resume": 4, "resume from 2": 2}, args)
+        launch(2, measure, folder, {"resume from 4": 4}, args)
         figures = {file.stem: json.loads(file.read_text()) for file in sorted(folder.glob("*.json"))}
     print(f"{'':24}{'relight':>9}{'DCP':>9}{'faster':>8}")
     for case, seconds in figures.items():
