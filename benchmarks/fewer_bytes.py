@@ -1,4 +1,4 @@
-"""What `incremental` and `compress` save, on GPT-2's published weights, and the CPU time of `compress` beside ZipNN's."""
+"""What `incremental` and `compress` save on GPT-2's published weights, and what compressing costs beside ZipNN."""
 
 import statistics
 import tempfile
