@@ -8,7 +8,14 @@ import textwrap
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
-MODULES = ["relight", "relight.distributed", "relight.accelerate", "relight.dcp", "relight.lightning"]
+MODULES = [
+    "relight",
+    "relight.distributed",
+    "relight.accelerate",
+    "relight.dcp",
+    "relight.lightning",
+    "relight.transformers",
+]
 INTRODUCTION = """\
 # Reference
 

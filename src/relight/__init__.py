@@ -60,7 +60,7 @@ _HOMES = {
     "_run.retention": ("Best", "Every", "Last"),
     "_state.report": ("Restored",),
 }
-_SUBMODULES = ("accelerate", "dcp", "distributed", "lightning")
+_SUBMODULES = ("accelerate", "dcp", "distributed", "lightning", "transformers")
 
 
 def __getattr__(name: str) -> Any:

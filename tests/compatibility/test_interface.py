@@ -12,7 +12,14 @@ import relight
 from relight._cli.app import app
 
 RECORD = Path(__file__).with_name("interface.txt")
-MODULES = ["relight", "relight.accelerate", "relight.dcp", "relight.distributed", "relight.lightning"]
+MODULES = [
+    "relight",
+    "relight.accelerate",
+    "relight.dcp",
+    "relight.distributed",
+    "relight.lightning",
+    "relight.transformers",
+]
 
 
 def describe_call(name, function):

@@ -151,3 +151,16 @@ def weights(model):
 def trained(trainer, resume=None):
     trainer.train(resume_from_checkpoint=resume)
     return weights(trainer.model)
+
+
+class ShardedOnCpu(transformers.Trainer):
+    """Accelerate turns FSDP on only for accelerators. All that follows that choice runs on a CPU too."""
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        state = self.accelerator.state
+        state.distributed_type = accelerate.DistributedType.FSDP
+        state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(
+            fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
+        )
+        self.is_fsdp_enabled = True
