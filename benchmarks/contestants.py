@@ -4,6 +4,7 @@
 added in `wait`.
 """
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -14,14 +15,18 @@ import torch
 import xxhash
 
 import relight
-from benchmarks.workloads import remove, sync, tensors_of
+from benchmarks.workloads import remove, settle, sync, tensors_of
 from relight._base.memory import allocate, round_up
 from relight._base.parallel import run_each
+from relight._torch.streams import Pin
 
 
 class Contestant:
+    package = "torch"
+
     def __init__(self, model, optimizer, root):
         self.model, self.optimizer, self.root = model, optimizer, root
+        self.device = next(model.parameters()).device
         self.folder = None
 
     def save(self, step):
@@ -76,12 +81,16 @@ class Floor(Contestant):
         super().__init__(model, optimizer, root)
         self.tensors = tensors_of(model, optimizer)
         self.memory, self.views = self.arena()
+        self.pin = Pin(self.memory, [self.device])
 
     def arena(self):
+        memory = allocate(round_up(sum(tensor.nbytes for tensor in self.tensors), self.BLOCK))
+        return memory, self.views_of(torch.frombuffer(memory, dtype=torch.uint8))
+
+    def views_of(self, data):
         sizes = [tensor.numel() for tensor in self.tensors]
-        memory = allocate(round_up(4 * sum(sizes), self.BLOCK))
-        parts = torch.frombuffer(memory, dtype=torch.float32, count=sum(sizes)).split(sizes)
-        return memory, [part.view_as(tensor) for part, tensor in zip(parts, self.tensors, strict=True)]
+        parts = data.view(torch.float32)[: sum(sizes)].split(sizes)
+        return [part.view_as(tensor) for part, tensor in zip(parts, self.tensors, strict=True)]
 
     def transfer(self, call, memory, fd):
         def move(start, _):
@@ -92,7 +101,8 @@ class Floor(Contestant):
         run_each(move, range(0, len(memory), self.BLOCK), 4)
 
     def start(self):
-        torch._foreach_copy_(self.views, self.tensors)
+        torch._foreach_copy_(self.views, self.tensors, non_blocking=True)
+        settle(self.device)
 
     def wait(self):
         fd = os.open(self.folder, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
@@ -102,13 +112,29 @@ class Floor(Contestant):
         os.close(fd)
 
     def resume(self, model, optimizer):
-        (memory, views), fd = self.arena(), os.open(self.folder, os.O_RDONLY | os.O_DIRECT)
-        self.transfer(os.preadv, memory, fd)
+        fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECT)
+        views = self.read_to_host(fd) if self.device.type == "cpu" else self.read_to_device(fd)
         os.close(fd)
         parameters = list(model.parameters())
         torch._foreach_copy_([parameter.data for parameter in parameters], views[: len(parameters)])
         for parameter, first in zip(parameters, range(len(parameters), len(views), 3), strict=True):
             optimizer.state[parameter] = dict(zip(("exp_avg", "exp_avg_sq", "step"), views[first:], strict=False))
+
+    def read_to_host(self, fd):
+        memory, views = self.arena()
+        self.transfer(os.preadv, memory, fd)
+        return views
+
+    def read_to_device(self, fd):
+        """Each block goes on to the device as soon as it has been read into memory that was pinned long ago."""
+        data = torch.empty(len(self.memory), dtype=torch.uint8, device=self.device)
+
+        def read(fd, blocks, start):
+            os.preadv(fd, blocks, start)
+            data[start : start + self.BLOCK].copy_(torch.frombuffer(blocks[0], dtype=torch.uint8), non_blocking=True)
+
+        self.transfer(read, self.memory, fd)
+        return self.views_of(data)
 
 
 class TorchSave(Contestant):
@@ -122,6 +148,8 @@ class TorchSave(Contestant):
 
 
 class Safetensors(Contestant):
+    package = "safetensors"
+
     def start(self):
         from safetensors.torch import save_file
 
@@ -143,12 +171,22 @@ class Safetensors(Contestant):
 
 
 class Dcp(Contestant):
+    def __init__(self, model, optimizer, root):
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+
+        super().__init__(model, optimizer, root)
+        self.stager = None
+        if self.device.type != "cpu":  # At its best, it keeps pinned memory from one save to the next.
+            self.stager = DefaultStager(StagingOptions(use_shared_memory=False, use_async_staging=False))
+            self.close = self.stager.close
+
     def start(self):
         from torch.distributed import checkpoint
 
         writer = checkpoint.FileSystemWriter(self.folder, thread_count=2)
         live = self.named(self.model, self.optimizer)
-        self.wait = checkpoint.async_save(live, storage_writer=writer, no_dist=True).result
+        pending = checkpoint.async_save(live, storage_writer=writer, async_stager=self.stager, no_dist=True)
+        self.wait = getattr(pending, "upload_completion", pending).result
 
     def resume(self, model, optimizer):
         from torch.distributed import checkpoint
@@ -166,6 +204,8 @@ class Dcp(Contestant):
 
 
 class TorchSnapshot(Contestant):
+    package = "torchsnapshot"
+
     def start(self):
         from torchsnapshot import Snapshot
 
@@ -180,14 +220,17 @@ class TorchSnapshot(Contestant):
 
 
 class TorchCheckpointing(Contestant):
+    package = "torch_checkpointing"
+
     def __init__(self, model, optimizer, root):
         from torch_checkpointing import CheckpointManager, config, staging
         from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 
         super().__init__(model, optimizer, root)
-        on_cpu = staging.CheckpointStagerConfig(use_pinned_memory=False, use_non_blocking_copy=False)
+        pins = self.device.type != "cpu"
+        stager = staging.CheckpointStagerConfig(use_pinned_memory=pins, use_non_blocking_copy=pins)
         self.manager = CheckpointManager.Config(
-            save=config.AsyncCheckpointSaverConfig(staging_config=on_cpu),
+            save=config.AsyncCheckpointSaverConfig(staging_config=stager),
             storage_config=LocalFileSystemStorageConfig(use_direct_io=False),  # ext4 refuses its unaligned writes
         ).build()
         self.close = self.manager.close
@@ -215,6 +258,10 @@ PEERS = {
 }
 OURS = {"relight": Relight, "relight, overlap": RelightOverlap}
 ALL = {"floor": Floor} | OURS | PEERS
+
+
+def installed(names):
+    return [name for name in names if importlib.util.find_spec(ALL[name].package)]
 
 
 def in_own_process(module, *arguments):

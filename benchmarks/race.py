@@ -11,51 +11,62 @@ from pathlib import Path
 import torch
 
 from benchmarks import contestants, report
-from benchmarks.workloads import build, check_equal, sync, tensors_of
+from benchmarks.workloads import build, check_equal, settle, sync, tensors_of
 
-ROUNDS = 5
+WORKLOADS = ["mini", "many", "gpt2"]
 
 
-def measure(workload, name):
-    model, optimizer = build(workload)
+def measure(workload, name, device, rounds):
+    rounds = int(rounds)
+    model, optimizer = build(workload, device=device)
     live, seconds = tensors_of(model, optimizer), {"stall": [], "durable": [], "resume": []}
     with tempfile.TemporaryDirectory() as root:
         contestant = contestants.ALL[name](model, optimizer, Path(root))
-        for step in range(1 + ROUNDS):
+        for step in range(1 + rounds):
             torch._foreach_mul_([tensor for tensor in live if tensor.dim()], 1.001)
+            settle(device)
             began = time.perf_counter()
             contestant.save(step)
+            settle(device)
             stall = time.perf_counter() - began
             contestant.wait()
             if step:  # the first warms the buffers
                 seconds["durable"].append(time.perf_counter() - began)
                 seconds["stall"].append(stall)
-            if step < ROUNDS:
+            if step < rounds:
                 contestant.discard()
-        for _ in range(ROUNDS):
-            seconds["resume"].append(time_resume(contestant, build(workload, trained=False), live))
+        for _ in range(rounds):
+            seconds["resume"].append(time_resume(contestant, build(workload, trained=False, device=device), live))
         contestant.close()
     return {figure: statistics.median(values) for figure, values in seconds.items()}
 
 
 def time_resume(contestant, fresh, expected):
     sync(contestant.root, evict=True)
+    settle(contestant.device)
     began = time.perf_counter()
     contestant.resume(*fresh)
+    settle(contestant.device)
     seconds = time.perf_counter() - began
     check_equal(tensors_of(*fresh), expected)
     return seconds
 
 
-def race(workload, names):
+def race(workload, names, device, rounds):
     print(f"\n{workload:22}{'stall':>9}{'durable':>9}{'resume':>9}")
     rows = {}
-    for name in names:
-        rows[name] = contestants.in_own_process("benchmarks.race", workload, name)
+    for name in contestants.installed(names):
+        try:
+            rows[name] = contestants.in_own_process("benchmarks.race", workload, name, device, rounds)
+        except RuntimeError as error:
+            if name not in contestants.PEERS:
+                raise
+            print(f"{name:22}failed: {str(error).splitlines()[-1]}")
+            continue
         print(f"{name:22}" + "".join(f"{value:9.4f}" for value in rows[name].values()), flush=True)
     ours = rows["relight"]
     print(f"{'times the floor':22}" + "".join(f"{ours[k] / rows['floor'][k]:9.2f}" for k in ours))
-    if peers := [rows[name] for name in names if name in contestants.PEERS]:
+    if peers := [rows[name] for name in rows if name in contestants.PEERS]:
         best = {k: min(peer[k] for peer in peers) for k in ours}
         print(f"{'faster than any peer':22}" + "".join(f"{best[k] / ours[k]:9.2f}" for k in ours))
         print(f"{'  with overlap':22}{best['stall'] / rows['relight, overlap']['stall']:9.2f}")
@@ -65,9 +76,30 @@ def race(workload, names):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--large", action="store_true", help="race the peers on gpt2 too")
-    on_gpt2 = contestants.ALL if parser.parse_args().large else ["floor", *contestants.OURS]
-    entries = {"mini": contestants.ALL, "many": contestants.ALL, "gpt2": on_gpt2}
-    report.record("race", {workload: race(workload, names) for workload, names in entries.items()})
+    parser.add_argument(
+        "--device", default="cpu", help="where the state is, such as cuda; a GPU races everyone on gpt2"
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
+    parser.add_argument("--rounds", type=int, help="5, or 2 on a GPU")
+    options = parser.parse_args()
+    device = torch.device(options.device)
+    on_host = device.type == "cpu"
+    if not (on_host or torch.get_device_module(device).is_available()):
+        parser.error(f"this machine has no {device.type} device")
+    rounds = options.rounds or (5 if on_host else 2)
+
+    figures = {}
+    for workload in options.workloads or (WORKLOADS if on_host else ["gpt2"]):
+        has_peers = workload != "gpt2" or options.large or not on_host
+        figures[workload] = race(
+            workload, contestants.ALL if has_peers else ["floor", *contestants.OURS], device, rounds
+        )
+    if not on_host:
+        card = torch.get_device_module(device).get_device_name(device)
+        print(f"\nOn {card}, with torch {torch.__version__}, writing to {tempfile.gettempdir()}.")
+        report.record(f"race_{device.type}", figures, accelerator=card)
+    elif not options.workloads:  # The chart needs them all.
+        report.record("race", figures)
 
 
 if __name__ == "__main__":

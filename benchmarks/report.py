@@ -9,8 +9,8 @@ from pathlib import Path
 RESULTS = Path(__file__).parent / "results"
 
 
-def record(name: str, figures: dict) -> None:
-    machine = {"cores": os.cpu_count(), "processor": _processor(), "torch": version("torch")}
+def record(name: str, figures: dict, **hardware: str) -> None:
+    machine = {"cores": os.cpu_count(), "processor": _processor(), "torch": version("torch"), **hardware}
     RESULTS.mkdir(exist_ok=True)
     (RESULTS / f"{name}.json").write_text(json.dumps({"machine": machine, "figures": figures}, indent=1) + "\n")
 

@@ -37,18 +37,18 @@ def mini():
     return GPT2(layers=6, width=384)
 
 
-def build(workload, scale=1, trained=True):
+def build(workload, scale=1, trained=True, device="cpu"):
     """A model and its optimizer. `scale` is the number of copies of the workload in that model."""
     make = {"gpt2": GPT2, "mini": mini, "many": many}[workload]
     with torch.device("meta"):
         model = make() if scale == 1 else nn.ModuleList(make() for _ in range(scale))
-    model.to_empty(device="cpu")
+    model.to_empty(device=device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for parameter in model.parameters():
         if trained:
             parameter.data.uniform_(-0.03, 0.03)
             moments = {"exp_avg": parameter.data * 1e-3, "exp_avg_sq": parameter.data.square()}
-            optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
+            optimizer.state[parameter] = {"step": torch.tensor(1.0, device=device), **moments}
         else:
             parameter.data.zero_()
     return model, optimizer
@@ -59,9 +59,19 @@ def tensors_of(model, optimizer):
     return [parameter.detach() for parameter in model.parameters()] + [value for state in states for _, value in state]
 
 
+def settle(device):
+    """Waits for the work that training has queued on an accelerator, but not for a copy on a stream of its own."""
+    if torch.device(device).type != "cpu":
+        torch.get_device_module(device).current_stream(device).synchronize()
+
+
 def check_equal(restored, expected):
-    if len(restored) != len(expected) or not all(map(torch.equal, restored, expected)):
+    if len(restored) != len(expected) or not all(map(_is_equal, restored, expected)):
         raise AssertionError("what was restored isn't what was saved")
+
+
+def _is_equal(restored, expected):
+    return torch.equal(restored.to(expected.device), expected)  # Some peers leave a `step` on the host.
 
 
 def sync(path, evict=False):
