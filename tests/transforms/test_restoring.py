@@ -260,6 +260,26 @@ def test_an_optimizer_follows_only_its_own_model(save, saved, tmp_path):
     assert torch.equal(state["ema"].qkv.weight[:4], saved["model"].q.weight)
 
 
+def test_an_optimizer_follows_unless_its_own_transform_changes_its_tensors(saved, tmp_path):
+    def flip(weights):
+        return weights | {"k.weight": weights["k.weight"].T}
+
+    def slow_down(optimizer):
+        optimizer["param_groups"][0]["lr"] = 1e-5
+        return optimizer
+
+    def flip_by_hand(optimizer):
+        moments = optimizer["state"]["k.weight"]
+        moments.update(exp_avg=moments["exp_avg"].T, exp_avg_sq=moments["exp_avg_sq"].T)
+        return slow_down(optimizer)
+
+    for function in (slow_down, flip_by_hand):
+        state = new_state(fused=False, seed=1)
+        relight.restore(state, tmp_path / "saved", transform={"model": flip, "optimizer": function})
+        assert_followed(state, saved, flip)
+        assert state["optimizer"].param_groups[0]["lr"] == 1e-5
+
+
 def test_one_optimizer_follows_several_models_inside_a_component(tmp_path):
     def pair(fused):
         nets = {name: new_state(fused, seed=seed + fused)["model"] for seed, name in enumerate("ab")}

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from relight._base.boxes import Box, row_major
+from relight._base.boxes import row_major
 from relight._base.text import shorten
 from relight._base.tree import walk
 from relight._source import recipes
@@ -129,19 +129,17 @@ def _viewed(of: Recipe, view: torch.Tensor) -> Recipe:
     if not view.numel():
         return Zeros(tuple(view.shape), of.dtype)
     strides = row_major(of.shape)
-    offset = tuple(
-        int(view.storage_offset()) // stride % length for stride, length in zip(strides, of.shape, strict=True)
-    )
-    extents = [1] * len(of.shape)
+    counts = [1] * len(of.shape)
     steps = {}  # For each dimension of which the view has more than one slice, in the view's order.
     for length, view_stride in zip(view.shape, view.stride(), strict=True):
         if length > 1:
             dim = next(dim for dim, stride in enumerate(strides) if stride <= view_stride and of.shape[dim] > 1)
+            counts[dim] = length
             steps[dim] = view_stride // strides[dim]
-            extents[dim] = (length - 1) * steps[dim] + 1
-    recipe = recipes.narrow(of, Box(offset, tuple(extents)))
-    for dim, step in steps.items():
-        recipe = recipes.every(recipe, dim, step)
+    recipe = of
+    for dim, stride in enumerate(strides):
+        start = int(view.storage_offset()) // stride % of.shape[dim]
+        recipe = recipes.every(recipe, dim, start, counts[dim], steps.get(dim, 1))
     reordered = iter(steps)
     order = [next(reordered) if dim in steps else dim for dim in range(len(of.shape))]
     return recipes.reshape(recipes.permute(recipe, order), tuple(view.shape))

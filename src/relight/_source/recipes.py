@@ -139,17 +139,19 @@ def narrow(of: Recipe, box: Box) -> Recipe:
     return Narrow(box.size, of.dtype, of, box.offset)
 
 
-def every(of: Recipe, dim: int, step: int) -> Recipe:
-    """Takes every `step`th slice along `dim`, from the first to the last. The length has to allow for that."""
-    if step == 1:
-        return of
+def every(of: Recipe, dim: int, start: int, count: int, step: int) -> Recipe:
+    """Takes `count` slices along `dim`, from `start` on and `step` apart."""
+    if step == 1 or count == 1:
+        return _along(of, dim, start, count)
+    if count * step > of.shape[dim]:
+        last = _along(of, dim, start + (count - 1) * step, 1)
+        return cat([every(of, dim, start, count - 1, step), last], dim)
+    # Each slice is then at the same place in a group of `step`.
+    first = min(start, of.shape[dim] - count * step)
     before = of.shape[:dim]
     after = of.shape[dim + 1 :]
-    count = of.shape[dim] // step
-    # All but the last slice are the first of a group of `step`.
-    grouped = reshape(_along(of, dim, 0, count * step), (*before, count, step, *after))
-    firsts = reshape(_along(grouped, dim + 1, 0, 1), (*before, count, *after))
-    return cat([firsts, _along(of, dim, count * step, 1)], dim)
+    grouped = reshape(_along(of, dim, first, count * step), (*before, count, step, *after))
+    return reshape(_along(grouped, dim + 1, start - first, 1), (*before, count, *after))
 
 
 def _along(of: Recipe, dim: int, start: int, length: int) -> Recipe:

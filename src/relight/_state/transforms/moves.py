@@ -131,7 +131,10 @@ class Moves:
             source = recipes.copied_key(self.after[key])
             return source is not None and self.before[source] is self.before.get(key)
 
-        return [key for key in new | old if not is_same(key)]
+        changed = [key for key in new | old if not is_same(key)]
+        return changed or [
+            str(key) for key in state | self._result if _outline(state.get(key)) != _outline(self._result.get(key))
+        ]
 
     def _versions(self, versions: dict[str, Any]) -> dict[str, Any]:
         """A state dict's `_metadata`, in which a module that has been renamed keeps its version."""
@@ -203,6 +206,11 @@ def _leaf(key: str, tensor: StoredTensor) -> Stored:
 
 def _as_lazy(key: str, value: Any) -> Any:
     return lazy(_leaf(key, bare(value))) if isinstance(bare(value), StoredTensor) else value
+
+
+def _outline(value: Any) -> Any:
+    """The containers of a value, with nothing in the place of its leaves."""
+    return _mapped(lambda key, leaf: None, value)
 
 
 def _values_in(state: Any) -> dict[str, Any]:

@@ -111,7 +111,7 @@ class OptimizerOwners:
     @functools.cached_property
     def _models(self) -> dict[str, dict[str, StoredTensor]]:
         """The weights of everything in the checkpoint that may be a model."""
-        models = {path: moves.before for path, moves in self._moves.items()}
+        models = {path: moves.before for path, moves in self._moves.items() if moves.before}
         for name in self._source.components:
             tree = self._source.tree(name, self._rank)
             if name not in models and holds_weights(tree):

@@ -129,19 +129,28 @@ class TransformedSource(Source):
     def _rewritten(self, value: Any, path: str, depth: int) -> Any:
         """A value with the transforms applied, and each optimizer in it rewritten. It is `value` if nothing changes."""
         if path in self.moves:
-            return self.moves[path].applied_to(value)
+            value = self.moves[path].applied_to(value)
         node = value if isinstance(value, Node) else None
         state = node.state if node else value
         if (node is None or node.kind == "optimizer") and has_usable_keys(unflattened(state)):
-            return self._followed_optimizer(value, path) if self._follows else value
+            follows = self._follows and not self._is_changed_by_hand(path)
+            return self._followed_optimizer(value, path) if follows else value
         leads_to_transform = any(other.startswith(f"{path}/") for other in self.moves)
         may_hold_optimizer = depth < _DEEPEST_OPTIMIZER and not (node and node.kind == "module")
         if not (leads_to_transform or may_hold_optimizer):
             return value
         return _with_children(value, lambda key, child: self._rewritten(child, _joined(path, key), depth + 1))
 
+    def _is_changed_by_hand(self, path: str) -> bool:
+        """Whether one of the user's functions has itself changed a tensor of the optimizer at `path`."""
+        return any(
+            f"{root}/{key}".startswith(f"{path}/") and (key in moves.before or key in moves.after)
+            for root, moves in self.moves.items()
+            for key in moves.changed
+        )
+
     def _followed_optimizer(self, optimizer: Any, path: str) -> Any:
-        changed = {model: moves for model, moves in self.moves.items() if moves.changed}
+        changed = {model: moves for model, moves in self.moves.items() if moves.changed and model != path}
         for model, moves in changed.items():
             node = optimizer if isinstance(optimizer, Node) else None
             stored = node.state if node else unflattened(optimizer)
