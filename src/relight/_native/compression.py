@@ -1,9 +1,12 @@
 """Lossless compression of one block. Exponents compress well and mantissas don't, so floats are taken apart."""
 
 import struct
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 RAW = "raw"
 
@@ -27,17 +30,28 @@ def compress(block: memoryview, planes: str) -> tuple[str, bytes | memoryview]:
     width, rotate = _PLANES[planes]
     whole = len(block) // width * width
     elements = np.frombuffer(block[:whole], f"<u{width}")
-    if rotate:
-        elements = (elements << 1) | (elements >> (8 * width - 1))
     compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
     parts: list[bytes | memoryview] = []
-    for plane in range(width):
-        packed = compressor.compress((elements >> (8 * plane)).astype(np.uint8).data)
+    for plane in _split(elements, rotate):
+        packed = compressor.compress(plane.data)
         parts += [_LENGTH.pack(len(packed)), packed]
     data = b"".join([*parts, block[whole:]])
     if len(data) < len(block):
         return planes, data
     return RAW, block
+
+
+def _split(elements: NDArray[Any], rotate: bool) -> Iterator[NDArray[np.uint8]]:
+    """Yields each byte plane in turn, in one reused array. Temporaries of a block's size would cost page faults."""
+    bits = 8 * elements.itemsize
+    plane = elements.astype(np.uint8)
+    if rotate:
+        plane += plane
+        plane |= elements >= 1 << (bits - 1)
+    yield plane
+    for shift in range(8, bits, 8):
+        np.right_shift(elements, shift - 1 if rotate else shift, out=plane, casting="unsafe")
+        yield plane
 
 
 def decompress(data: memoryview, planes: str, block: memoryview) -> None:
