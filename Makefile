@@ -4,14 +4,21 @@ SYSTEM_PYTHON ?= python3
 PYTHON := .venv/bin/python
 INSTALL := $(PYTHON) -m pip install --quiet --constraint constraints.txt
 VENV := .venv/.ready
+ON_GPU := PYTHONPATH=src:$$PYTHONPATH $(or $(GPU_PYTHON),$(PYTHON))
 BENCHMARKS ?= race first_save lost_time growth memory loader ranks replicas scale convert torch_file object_store fewer_bytes listing
 
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: test demo lint bench torture servers reference
+.PHONY: test test-gpu demo lint bench torture servers reference
 
 test: lint servers
 	$(PYTHON) -m pytest --numprocesses 2 --dist worksteal
+
+# With GPU_PYTHON=python, it uses an environment of your own, which needs pytest, pytest-timeout, hypothesis and cloudpickle.
+test-gpu: $(if $(GPU_PYTHON),,.venv/.test .venv/.bench)
+	@$(ON_GPU) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "This torch finds no CUDA device.")'
+	$(ON_GPU) -m pytest tests/gpu tests/devices/test_accelerator.py -k 'not simulated'
+	$(ON_GPU) -m benchmarks.race --device cuda
 
 demo: $(VENV)
 	$(PYTHON) examples/demo.py
