@@ -1,39 +1,86 @@
-"""Lightning's checkpoints in relight's format, written behind training. See docs/integrations.md."""
+"""Exact, safe checkpoints for Lightning, written behind training. See docs/integrations.md."""
 
+import functools
 import importlib
 import importlib.util
 import io
 import sys
-import time
-from collections.abc import Mapping
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
 
-from relight._api import labels
-from relight._api.checkpoint import StorageOptions, open_source
-from relight._api.saver import Saver, SaveRequest
+from relight._api.checkpoint import StorageOptions
 from relight._base.errors import StateMismatchError
-from relight._foreign.pickles.plain_tree import plain
-from relight._foreign.tools.lightning import LISTS, VERSION_KEY
-from relight._integrations import lightning_keys, lightning_paths
-from relight._integrations.lost_classes import lost_classes, picklable, warn_of_lost_classes
-from relight._native.committer import Label
-from relight._native.stager import SaveSettings
+from relight._foreign.tools.lightning import LISTS
+from relight._integrations.attach_options import check_options
+from relight._integrations.lightning import keys, sharded
+from relight._integrations.lightning.attachment import Attachment, require_usable
+from relight._integrations.lightning.overrides import is_a
+from relight._integrations.lightning.store import Options, Store, open_checkpoint, read
+from relight._integrations.lost_classes import lost_classes, picklable
 from relight._ranks.world import World
-from relight._source.source import Source
 from relight._state import values
-from relight._state.components import components_of
-from relight._state.restore_options import as_device
-from relight._storage import Folder, Location, locate
+from relight._storage import Location
 
-__all__ = ["CheckpointIO", "load_from_checkpoint"]
+__all__ = ["CheckpointIO", "attach", "load_from_checkpoint"]
 
 M = TypeVar("M")
+T = TypeVar("T")
 
-# Lightning is published under two names, each with its own copy of the plugins' base class.
+# Lightning is published under two names, each with its own copy of the plugins' base class and of the strategies.
 _PLUGINS = {"lightning": "lightning.fabric.plugins", "lightning_fabric": "lightning_fabric.plugins"}
+_TRAINERS = {"lightning": "lightning.pytorch", "lightning_fabric": "pytorch_lightning"}
+
+_NO_RUN = "Lightning names each checkpoint itself, so there is no run whose steps could be kept on the nodes."
+_REFUSED = {
+    "memory": f"{_NO_RUN} Lower every_n_train_steps instead.",
+    "copies": f"{_NO_RUN} Pass mirror= for a second copy.",
+}
+
+
+def attach(trainer: T, **options: Any) -> T:
+    """Gives a Lightning `Trainer` checkpoints that resume exactly, survive a kill, and are written behind training.
+
+    Lightning still decides when to save and what to keep, and an unbroken run gives the same weights as before. Each
+    checkpoint also holds every rank's generators and the loaders' places. `fit(ckpt_path="last")` then goes on bit for
+    bit, in the middle of an epoch too, and gives a `CheckpointWarning` with the reasons if it can't.
+
+    Args:
+        trainer: A `Trainer` of `lightning.pytorch` or `pytorch_lightning`, or of any subclass.
+        **options: The `Checkpointer`'s `background`, `overlap`, `incremental`, `compress`, `mirror`, `timeout`,
+            `on_commit` and `storage_options`.
+
+    Returns:
+        The same trainer.
+
+    Raises:
+        TypeError: `trainer` is not a `Trainer`, or there is no such option.
+        ValueError: Lightning can't honour an option, the trainer has another checkpoint plugin, or it is attached.
+        UnsupportedValueError: Its strategy writes its own files, as DeepSpeed does, or this Lightning is too old.
+
+    Example:
+        import lightning
+
+        keep = lightning.pytorch.callbacks.ModelCheckpoint("runs/lit", every_n_train_steps=100, save_last=True)
+        trainer = relight.lightning.attach(lightning.Trainer(callbacks=[keep]), compress=True)
+    """
+    if not is_a(trainer, "Trainer"):
+        raise TypeError(f"attach takes a Lightning Trainer, not {type(trainer).__name__}")
+    check_options(options, "Lightning", _REFUSED)
+    require_usable(trainer)
+    strategy = trainer.strategy  # type: ignore[attr-defined]
+    if _is_routed(strategy):
+        raise ValueError("This trainer has been attached already. Attach it once, with all the options.")
+    plugin = strategy.checkpoint_io
+    if not isinstance(plugin, CheckpointIO):
+        if type(plugin).__name__ not in ("TorchCheckpointIO", "AsyncCheckpointIO"):
+            raise ValueError(f"attach would take the place of the plugin {type(plugin).__name__}. Leave one out.")
+        plugin = CheckpointIO()
+    plugin._store = Store(Options(**vars(plugin._store.options) | options))
+    strategy.checkpoint_io = plugin
+    Attachment(trainer, plugin._store)
+    return trainer
 
 
 class CheckpointIO:
@@ -55,20 +102,11 @@ class CheckpointIO:
 
     def __init__(self, *, background: bool = True, compress: bool = False, storage_options: StorageOptions = None):
         _register_as_plugin()
-        self._background = background
-        self._compress = compress
-        self._storage_options = storage_options
-        self._saver = _background_saver(compress)
+        self._store = Store(Options(background=background, compress=compress, storage_options=storage_options))
 
     def save_checkpoint(self, checkpoint: Mapping[str, Any], path: Location, storage_options: Any = None) -> None:
         """Saves Lightning's dict `checkpoint` at `path`. `storage_options` replace the plugin's for this save."""
-        folder = locate(path, self._storage_options if storage_options is None else storage_options)
-        saver = self._saver
-        if not (self._background and _is_scheduled(sys._getframe())):
-            self._saver.wait()
-            saver = Saver(SaveSettings(compress=self._compress))
-        meeting = World(collective=False).meet("save")  # Lightning calls the plugin on one rank.
-        saver.save(_request(checkpoint, folder), lightning_paths.CheckpointPath(folder), meeting)
+        self._store.save(checkpoint, path, storage_options, World(collective=False))  # Lightning calls it on one rank.
 
     def load_checkpoint(
         self, path: Location, map_location: torch.device | str | None = None, weights_only: bool | None = None
@@ -77,35 +115,20 @@ class CheckpointIO:
 
         No code in a checkpoint is run, whatever `weights_only` is.
         """
-        self._saver.wait()
-        source, stored = _open(path, self._storage_options)
-        # The Trainer doesn't use these, and `load_from_checkpoint` has its own check.
-        used = {key: value for key, value in stored.items() if key not in lightning_keys.HYPERPARAMETERS}
-        warn_of_lost_classes(lost_classes(used), source.path)
-        checkpoint: dict[str, Any] = values.materialize(source, stored, as_device(map_location or "cpu"))
-        return checkpoint
+        source, stored = self._store.open(path)
+        return read(source, stored, map_location or "cpu", without=[keys.BOOKMARK])
 
     def remove_checkpoint(self, path: Location) -> None:
         """Deletes the checkpoint at `path`, once the saves before this call are durable."""
-        folder = locate(path, self._storage_options)
-        self._saver.after_saves(folder.location, lambda: lightning_paths.remove(folder))
+        self._store.remove(path)
 
     def wait(self) -> None:
         """Returns once every save is durable, or raises its error."""
-        self._saver.wait()
+        self._store.wait()
 
     def teardown(self) -> None:
         """Waits, and gives up the snapshots' memory. The Trainer calls it at the end of `fit`."""
-        try:
-            self._saver.wait()
-        finally:
-            self._saver.release()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_saver": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _saver=_background_saver(state["_compress"]))
+        self._store.close()
 
 
 def load_from_checkpoint(
@@ -126,8 +149,8 @@ def load_from_checkpoint(
         def load(module_class, path):
             return relight.lightning.load_from_checkpoint(module_class, path, map_location="cpu")
     """
-    source, stored = _open(path, storage_options)
-    stored = {key: value for key, value in stored.items() if key not in LISTS}
+    source, stored = open_checkpoint(path, storage_options)
+    stored = {key: value for key, value in stored.items() if key not in (*LISTS, keys.BOOKMARK)}
     loadable: Any = cls
     key = loadable.CHECKPOINT_HYPER_PARAMS_KEY
     if "hparams_file" in kwargs:
@@ -155,44 +178,28 @@ def _register_as_plugin() -> None:
         raise ImportError("relight.lightning needs Lightning: pip install lightning")
     for package in packages:
         importlib.import_module(_PLUGINS[package]).CheckpointIO.register(CheckpointIO)
+        if importlib.util.find_spec(_TRAINERS[package]):
+            _watch_sharded_strategies(_TRAINERS[package])
 
 
-def _is_scheduled(frame: FrameType | None) -> bool:
-    """Whether `ModelCheckpoint` is the caller, which Lightning has no other way to tell a plugin.
+@functools.cache
+def _watch_sharded_strategies(package: str) -> None:
+    """Has a sharded strategy that was given the plugin use it. A plugin is never told whose it is."""
 
-    Its saves are followed by `teardown`. Whoever else saves may next read the checkpoint on another rank, copy it,
-    or have SLURM end the job.
-    """
-    while frame and frame.f_code.co_name == "save_checkpoint":
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_qualname == "ModelCheckpoint._save_checkpoint"
+    def with_takeover(set_up: Callable[[Any], None]) -> Callable[[Any], None]:
+        @functools.wraps(set_up)
+        def setup_environment(strategy: Any) -> None:
+            if isinstance(strategy._checkpoint_io, CheckpointIO) and not _is_routed(strategy):
+                sharded.take_over(strategy, strategy._checkpoint_io._store)
+            set_up(strategy)
 
+        return setup_environment
 
-def _background_saver(compress: bool) -> Saver:
-    # `ModelCheckpoint` saves "last" straight after the best, and shouldn't have to wait for the disk in between.
-    return Saver(SaveSettings(snapshot=True, compress=compress), snapshots=2)
-
-
-def _request(checkpoint: Mapping[str, Any], folder: Folder) -> SaveRequest:
-    began = time.perf_counter()
-    arrangement, origin = lightning_keys.to_components(checkpoint, folder.location)
-    label = Label(
-        step=arrangement.step,
-        epoch=arrangement.epoch,
-        metrics=labels.metrics_of(arrangement.metrics),
-        config=labels.encode_config(arrangement.config),
-        origin=origin,
-    )
-    return SaveRequest(components=components_of(arrangement.parts, changing=False), label=label, began=began)
+    strategies = importlib.import_module(f"{package}.strategies")
+    for name in sharded.STRATEGIES:
+        if cls := getattr(strategies, name, None):
+            cls.setup_environment = with_takeover(cls.setup_environment)
 
 
-def _open(path: Location, storage_options: StorageOptions) -> tuple[Source, dict[str, Any]]:
-    """The dict that Lightning saved, with its tensors unread."""
-    folder = locate(path, storage_options)
-    chosen = lightning_paths.whole(folder)
-    source = open_source(path if chosen is folder else chosen.location, storage_options)
-    if not source.has_own_keys:
-        stored = lightning_keys.from_components(source.contents(0), source.origin())
-    elif not isinstance(stored := plain(source.contents()), dict):
-        raise StateMismatchError(f"{source.path} doesn't hold a dict, as Lightning's do. Read it with relight.load.")
-    return source, lightning_keys.with_settings_rebuilt(stored) if VERSION_KEY in stored else stored
+def _is_routed(strategy: Any) -> bool:
+    return "load_checkpoint" in vars(strategy)

@@ -25,13 +25,14 @@ def run(monkeypatch, capsys):
     return run
 
 
-def test_lightning_example_goes_on(run, tmp_path):
+def test_lightning_example_resumes_exactly(run, tmp_path):
     pytest.importorskip("lightning")
-    run("lightning_module.py", tmp_path, 1)
-    printed = run("lightning_module.py", tmp_path, 3)
-    assert "epoch=2-step=24.ckpt" in printed
-    assert sorted(path.name for path in tmp_path.glob("last*")) == ["last.ckpt"]
-    assert relight.open(tmp_path / "last.ckpt").step == 24
+    run("lightning_module.py", tmp_path / "unbroken", 2)
+    run("lightning_module.py", tmp_path / "broken", 1)
+    assert relight.open(tmp_path / "broken" / "last.ckpt").step == 5  # in mid-epoch
+    assert "epoch=1-step=16.ckpt" in run("lightning_module.py", tmp_path / "broken", 2)
+    models = [relight.open(tmp_path / name / "last.ckpt").read("model") for name in ("broken", "unbroken")]
+    torch.testing.assert_close(*models, rtol=0, atol=0)
 
 
 def test_accelerate_example_resumes_exactly(run, tmp_path):

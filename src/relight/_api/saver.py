@@ -113,12 +113,15 @@ class Saver:
     which then returns at once. Any thread may call `wait_snapshot` and `join`.
 
     Args:
-        snapshots: How many snapshots may be in memory at once. A further one is made only when the others are busy.
+        snapshots: How many snapshots may be in memory at once. A further one is made only when the others are busy,
+            and without `overlap`, since its copy would have to wait for their writes.
     """
 
     def __init__(self, settings: SaveSettings, snapshots: int = 1) -> None:
         self._settings = settings
-        self._stagers = [Stager(settings) for _ in range(snapshots)]
+        spare_settings = dataclasses.replace(settings, overlap=False)
+        self._stagers = [Stager(settings), *(Stager(spare_settings) for _ in range(snapshots - 1))]
+        self._last_step: int | None = None
         self._cache = EncodingCache()
         self._queue: list[_Queued] = []
         self._overlap: Overlap | None = None
@@ -179,7 +182,7 @@ class Saver:
         """Collective. Saves `request` to `target`. `meeting` belongs to this save from here on."""
         self._wants_preparing = False
         with collector_paused(), meeting:
-            stager = self._free_stager(target.location)
+            stager = self._free_stager(target.location, self._usable_stagers(request.label, meeting))
             captured = self._capture(request, meeting)
             destination = target.reserve(request.label, meeting)
             try:
@@ -200,7 +203,7 @@ class Saver:
         if staged.is_snapshot:
             task.start()
             self._pid = os.getpid()
-            self._overlap = staged.overlap
+            self._overlap = staged.overlap or self._overlap
         else:
             self._write(write, lambda: time.perf_counter() - request.began)
         return staged
@@ -283,15 +286,22 @@ class Saver:
         for stager in self._stagers:
             stager.release()
 
-    def _free_stager(self, location: str) -> Stager:
+    def _usable_stagers(self, label: Label, meeting: Meeting) -> list[Stager]:
+        """Ranks must all take the same one, as it remembers what they agreed. So they can't go by which is free."""
+        repeats_step, self._last_step = label.step == self._last_step, label.step
+        if meeting.world.size == 1:
+            return self._stagers
+        return [self._stagers[-1 if repeats_step else 0]]
+
+    def _free_stager(self, location: str, stagers: list[Stager]) -> Stager:
         """The first stager that no queued write reads from. It waits if there is none, or if `location` is busy."""
         while unfinished := [queued for queued in self._queue if not queued.task.done]:
-            free = [stager for stager in self._stagers if all(queued.stager is not stager for queued in unfinished)]
+            free = [stager for stager in stagers if all(queued.stager is not stager for queued in unfinished)]
             if free and all(queued.location != location for queued in unfinished):
                 return free[0]
             unfinished[0].task.join()
         self.wait()
-        return self._stagers[0]
+        return stagers[0]
 
     def _capture(self, request: SaveRequest, meeting: Meeting) -> Captured:
         if not request.is_live:

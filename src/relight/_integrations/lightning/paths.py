@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 
 from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointNotFoundError, CheckpointWarning
@@ -20,10 +21,18 @@ class CheckpointPath:
 
     A folder can't be renamed over a file. So the checkpoint is then written under another name, which
     `ckpt_path="last"` finds too, and takes the file's place once it is whole.
+
+    Args:
+        before_clearing: Called on rank 0 when the new checkpoint is durable, and the one that it replaces is yet whole.
+        on_commit: Called on rank 0 with the new checkpoint.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(
+        self, folder: Folder, before_clearing: Callable[[Folder], None], on_commit: Callable[[Commit], None]
+    ) -> None:
         self._folder = folder
+        self._before_clearing = before_clearing
+        self._on_commit = on_commit
         self._written = folder
         self._target = SingleFolder(folder)
 
@@ -32,13 +41,18 @@ class CheckpointPath:
         return self._folder.location
 
     def reserve(self, label: Label, meeting: Meeting) -> Destination:
-        if _is_file_or_link(self._folder):
+        # One rank looks, since the others' view of a shared disk may lag.
+        if meeting.ask_first(lambda: _is_file_or_link(self._folder)):
             stem, suffix = os.path.splitext(self._folder.name)
             self._written = self._folder.parent().child(stem + _MARK + suffix)
             self._target = SingleFolder(self._written)
         return self._target.reserve(label, meeting)
 
     def finish(self, published: Commit | None) -> None:
+        if published is None:
+            self._target.finish(None)
+            return
+        self._before_clearing(self._folder)
         self._target.finish(published)
         if self._written is not self._folder:
             assert isinstance(self._written, LocalFolder) and isinstance(self._folder, LocalFolder)
@@ -46,6 +60,7 @@ class CheckpointPath:
             parent.delete([self._folder.name])
             os.rename(self._written.path, self._folder.path)
             parent.sync()
+        self._on_commit(Commit(self._folder, published.root, published.data))
 
     def abort(self) -> None:
         self._target.abort()
@@ -65,10 +80,10 @@ def remove(folder: Folder) -> None:
 
 
 def whole(folder: Folder) -> Folder:
-    """`folder`, or what came before it if it is the "last" checkpoint and its first write was cut short."""
+    """`folder`, or what came before it if Lightning takes it for the newest and its first write was cut short."""
     parent = folder.parent()
     entry = parent.stat(folder.name)
-    is_last = folder.name.startswith("last") and entry is not None and entry.is_folder
+    is_last = folder.name.startswith(("last", "hpc_ckpt_")) and entry is not None and entry.is_folder
     if not (is_last and commits.holds_only_ours(folder)):
         return folder
     earlier = parent.child(folder.name.replace(_MARK, ""))

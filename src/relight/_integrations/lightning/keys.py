@@ -4,7 +4,7 @@ import argparse
 import itertools
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -21,6 +21,8 @@ from relight._state.capture import capture
 
 HYPERPARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 CLASS_OF_HYPERPARAMETERS = ("hparams_type", "datamodule_hparams_type")
+# The key that `attach` adds to Lightning's dict, for what an exact resume needs besides.
+BOOKMARK = "relight_bookmark"
 
 _BARE = "__state_dict__"
 # A hook may add a key that is one of our names. It is stored behind one more prefix than it has.
@@ -70,6 +72,10 @@ def from_components(parts: dict[str, Any], origin: Origin | None) -> dict[str, A
     if "optimizer_states" in lists:  # `convert` drops an empty list, which the Trainer asks for.
         lists.setdefault("lr_schedulers", [])
     return {_lightnings_key(name): value for name, value in parts.items()} | lists
+
+
+def numbered_all(name: str, components: Iterable[Any]) -> dict[str, Any]:
+    return {numbered(name, index): component for index, component in enumerate(components)}
 
 
 def _lightnings_key(name: str) -> str:

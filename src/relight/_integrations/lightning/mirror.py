@@ -1,0 +1,183 @@
+"""Keeps a copy of each of Lightning's checkpoints in a second folder or bucket, behind training."""
+
+import contextlib
+import itertools
+import threading
+import warnings
+from collections.abc import Sequence
+
+from relight._api.single_folder import SingleFolder
+from relight._base.errors import CheckpointError, CheckpointWarning, StorageError
+from relight._base.parallel import Task
+from relight._native import commits
+from relight._native.commits import Commit
+from relight._native.copier import Copier
+from relight._storage import Folder
+
+
+class Mirror:
+    """Copies checkpoints on a thread of its own, and removes a copy only once all that was saved before is there.
+
+    Lightning's checkpoints form no run: each has a name of its own, and `last.ckpt` is replaced again and again. So
+    this mirrors folders by name, and leaves it to `ModelCheckpoint` what to keep.
+
+    The training thread and the save thread call it. `_changed` guards every field that changes, but for `_homes`,
+    which is set while nothing is being saved.
+    """
+
+    def __init__(self, folder: Folder, links: bool) -> None:
+        self.folder = folder
+        self._copier = Copier(links)
+        self._homes: dict[str, list[str]] = {}  # For each folder of checkpoints, the way to its twin in the mirror.
+
+        self._changed = threading.Condition()
+        self._to_copy: dict[str, Commit] = {}  # by location, the oldest first
+        self._to_remove: dict[str, Folder] = {}
+        self._copying: str | None = None
+        self._was_overtaken = False
+        self._task: Task | None = None
+        self._is_running = False
+        self._error: CheckpointError | None = None
+
+    def follow(self, homes: Sequence[Folder]) -> None:
+        """Names the folders that checkpoints are saved in. Several keep their places relative to each other."""
+        ways = [home.location.split("/") for home in homes]
+        shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*ways, strict=False)))
+        self._homes = {home.location: way[shared:] for home, way in zip(homes, ways, strict=True)}
+
+    def follows(self, folder: Folder) -> bool:
+        """Whether `folder` is inside one of the homes."""
+        return any(folder.location.startswith(f"{home}/") for home in self._homes)
+
+    def twin(self, folder: Folder) -> Folder:
+        """The folder in the mirror that stands for a home, or for a checkpoint."""
+        way = [folder.name]
+        for home, way_to_home in self._homes.items():
+            if f"{folder.location}/".startswith(f"{home}/"):
+                way = way_to_home + folder.location.removeprefix(home).split("/")
+        twin = self.folder
+        for name in filter(None, way):
+            twin = twin.child(name)
+        return twin
+
+    def copy(self, commit: Commit) -> None:
+        """Has a checkpoint copied, and returns at once."""
+        with self._changed:
+            self._to_remove.pop(commit.folder.location, None)
+            self._to_copy.pop(commit.folder.location, None)
+            self._to_copy[commit.folder.location] = commit
+        self._wake()
+
+    def remove(self, folder: Folder) -> None:
+        """Has the copy of a checkpoint removed, and returns at once."""
+        with self._changed:
+            self._to_copy.pop(folder.location, None)
+            self._to_remove[folder.location] = folder
+        self._wake()
+
+    def before_losing(self, folder: Folder) -> None:
+        """Called before the files of a checkpoint go. It may wait for their copy, or a slow mirror would get none."""
+        with self._changed:
+            if self._was_overtaken:
+                self._changed.wait_for(lambda: self._copying != folder.location)
+
+    def bring_back(self, folder: Folder) -> None:
+        """Copies a checkpoint from the mirror to `folder`, if only the mirror has it."""
+        found = commits.find_commit(self.twin(folder))
+        if isinstance(found, Commit) and not folder.parent().stat(folder.name):
+            SingleFolder(folder).receive(found, Copier(links=False))
+
+    def drain(self) -> None:
+        """Waits for the mirror to catch up. After a failure it tries once more, and then raises."""
+        self._join()
+        if self._error:
+            self._wake()
+            self._join()
+        error, self._error = self._error, None
+        if error:
+            raise StorageError(f"The mirror {self.folder} is behind the trainer's own folder: {error}") from error
+
+    def _join(self) -> None:
+        if self._task:
+            self._task.wait()
+
+    def _wake(self) -> None:
+        with self._changed:
+            if self._is_running:
+                return
+            self._is_running = True
+            task = self._task = Task(self._run, "relight-mirror")
+        task.start()
+
+    def _run(self) -> None:
+        try:
+            self._error = None
+            while self._take_turn():
+                pass
+        except BaseException as error:
+            with self._changed:
+                self._is_running = False
+            if not isinstance(error, CheckpointError):
+                raise
+            self._error = error
+            with contextlib.suppress(
+                CheckpointWarning
+            ):  # A filter may have made it an error, which nobody would catch.
+                warnings.warn(f"Could not copy to the mirror {self.folder}: {error}", CheckpointWarning, stacklevel=1)
+
+    def _take_turn(self) -> bool:
+        """Copies all that is waiting, and then removes what was unwanted before. Returns whether there was work."""
+        with self._changed:
+            to_copy = list(self._to_copy)
+            to_remove = list(self._to_remove.values())
+            self._is_running = bool(to_copy or to_remove)
+            if not self._is_running:
+                return False
+        copied = [self._copy(location) for location in reversed(to_copy)]
+        if all(copied):
+            for folder in to_remove:
+                self._remove(folder)
+        return True
+
+    def _copy(self, location: str) -> bool:
+        """Returns False if the checkpoint went before it was copied. What took its place is in the next turn."""
+        with self._changed:
+            commit = self._to_copy.get(location)
+            if commit is None:
+                return False
+            self._copying = location
+        is_copied = False
+        try:
+            is_copied = self._copy_unless_gone(commit)
+        finally:
+            with self._changed:
+                self._copying = None
+                self._changed.notify_all()
+        with self._changed:
+            self._was_overtaken = not is_copied
+            if self._to_copy.get(location) is commit:
+                del self._to_copy[location]
+        return is_copied
+
+    def _copy_unless_gone(self, commit: Commit) -> bool:
+        twin = self.twin(commit.folder)
+        there = commits.find_commit(twin)
+        if isinstance(there, Commit) and there.root.attempt == commit.root.attempt:
+            return True
+        try:
+            SingleFolder(twin).receive(commit, self._copier)
+        except CheckpointError:
+            if commit.is_current():
+                raise
+            return False
+        return True
+
+    def _remove(self, folder: Folder) -> None:
+        with self._changed:
+            if folder.location not in self._to_remove:  # It has been saved anew.
+                return
+        twin = self.twin(folder)
+        if commits.is_checkpoint(twin) or commits.with_our_files([twin]):
+            SingleFolder(twin).remove()
+        with self._changed:
+            self._to_remove.pop(folder.location, None)
