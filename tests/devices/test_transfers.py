@@ -194,3 +194,21 @@ def test_shards_are_saved_from_where_they_are_even_if_their_mesh_is_elsewhere(ra
     stored = relight.open(tmp_path)
     assert relight.load(stored)["offloaded"][:, 0].tolist() == [1, 1, 2, 2]
     assert [stored._source.tree(name, 0).device for name in ("x", "offloaded")] == ["sim", "cpu"]
+
+
+def test_a_meta_model_under_fsdp2s_cpu_offload_becomes_real_on_the_host(ranks, tmp_path):
+    saved = training_state(torch.device("cpu"), 0)
+    expected = train(saved, range(1))
+    relight.save(saved, tmp_path / "saved")
+
+    def job():
+        from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+        device = simulator.install()
+        model = training_state(torch.device("meta"), 0)["model"]
+        fully_shard(model, mesh=dist.init_device_mesh("sim", (1,)), offload_policy=CPUOffloadPolicy(pin_memory=False))
+        live = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+        relight.restore(live, tmp_path / "saved", device=device)
+        return {name: getattr(value, "_local_tensor", value) for name, value in tensors_of(live).items()}
+
+    assert_equal(ranks.run(1, job), [expected])

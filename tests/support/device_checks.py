@@ -52,7 +52,7 @@ def on_another_stream(device):
 
 def width_for(device):
     """On a real device, tensors have to be large for a copy to take a while."""
-    return 16 if device.type == "sim" else 2048
+    return 16 if device.type in ("sim", "cpu", "meta") else 2048
 
 
 def training_state(device, seed, optimizer=torch.optim.AdamW, **options):

@@ -30,7 +30,7 @@ def own_cores() -> int:
     own = _affinity(0)
     # A launcher that binds each rank to cores of its own has divided them already. Its own affinity is the job's.
     job = min(len(own | _affinity(os.getppid())), _quota())
-    return max(1, min(len(own), math.floor(job / _local_ranks())))
+    return max(1, min(len(own), math.floor(job / local_ranks())))
 
 
 def transfers_for(latency: float) -> int:
@@ -49,7 +49,8 @@ def _affinity(pid: int) -> set[int]:
         return set()
 
 
-def _local_ranks() -> int:
+def local_ranks() -> int:
+    """How many ranks the launcher says that this host has."""
     for variable in _LOCAL_SIZE_VARIABLES:
         # Slurm's reads like "8(x3),4", with the fullest hosts first.
         if match := re.match(r"[1-9]\d*", os.environ.get(variable, "")):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from relight._base.available_memory import available_memory
+from relight._base.cores import local_ranks
 from relight._base.errors import CheckpointWarning
 from relight._base.memory import allocate, touch
 from relight._base.parallel import Task
@@ -109,8 +110,7 @@ class ArenaKeeper:
     def _touched(self, size: int) -> memoryview | None:
         """New memory whose pages are mapped, unless a save comes first. It is None where memory may get short."""
         # The host's other ranks are doing the same, and loaders may have yet to start their workers.
-        ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        if size > _ALWAYS_FITS and size * ranks_on_host > available_memory() // 2:
+        if size > _ALWAYS_FITS and size * local_ranks() > available_memory() // 2:
             return None
         memory = allocate(size)
         for start in range(0, size, _TOUCHED_AT_ONCE):

@@ -30,7 +30,7 @@ class Arena:
 
     Args:
         buffers: Page-aligned, writable memory: a buffer for each file, in the files' order, or a single one for all.
-        on: The devices that will copy into it. It is pinned for them here, once.
+        on: The devices that will copy into it. It is pinned for them for as long as the arena lives.
     """
 
     window = BLOCK_SIZE
@@ -48,11 +48,6 @@ class Arena:
         """How large a single buffer for all of `files` has to be."""
         return sum(round_up(file.size) for file in files)
 
-    def holds(self, files: Sequence[PackedFile]) -> bool:
-        if len(self._buffers) == len(files):
-            return all(file.size <= len(buffer) for file, buffer in zip(files, self._buffers, strict=True))
-        return len(self._buffers) == 1 and self.size_for(files) <= len(self._buffers[0])
-
     def views(self, files: Sequence[PackedFile], parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """For each part, a tensor of its dtype and shape that lies where its file wants it."""
         if files is not self._files:
@@ -63,8 +58,13 @@ class Arena:
                 for file, memory in self._places.items():
                     memory[: len(file.header)] = file.header
                     flat = torch.frombuffer(memory, dtype=torch.uint8)
-                    for part, position, size, _ in file.slots:
-                        views[part] = flat[position : position + size].view(parts[part].dtype).view(parts[part].shape)
+                    # A file has no gaps, so one call cuts up all that is of one dtype.
+                    for dtype, run in itertools.groupby(file.slots, key=lambda slot: parts[slot.part].dtype):
+                        slots = list(run)
+                        whole = flat[slots[0].position : slots[-1].position + slots[-1].size].view(dtype)
+                        pieces = whole.split_with_sizes([slot.size // dtype.itemsize for slot in slots])
+                        for slot, piece in zip(slots, pieces, strict=True):
+                            views[slot.part] = piece.view(parts[slot.part].shape)
             self._views = views
             self._files = files
         return self._views
@@ -74,15 +74,6 @@ class Arena:
 
     def finish(self) -> None:
         pass
-
-    def close(self) -> None:
-        """Unpins the buffers and lets go of them, so that their owner can unmap them. Dropping the arena does too."""
-        for pin in self._pins:
-            pin.release()
-        self._buffers = []
-        self._files = ()
-        self._places = {}
-        self._views = []
 
     def _divide_among(self, files: Sequence[PackedFile]) -> list[memoryview]:
         if len(self._buffers) == len(files):

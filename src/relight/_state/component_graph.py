@@ -136,6 +136,11 @@ class ComponentGraph:
                     addresses.add(address_of(tensor))
         return addresses - {0}
 
+    @functools.cached_property
+    def offloaded(self) -> set[int]:
+        """The `id` of each parameter that FSDP2 keeps on the host."""
+        return {id(each) for anatomy in self.modules.values() for each in fsdp2.offloaded_parameters(anatomy)}
+
     def trained(self, even_if_frozen: bool = False) -> dict[str, torch.Tensor]:
         """Every tensor that may have a gradient, by path.
 

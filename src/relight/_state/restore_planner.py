@@ -77,7 +77,7 @@ class RestorePlanner:
         self._state = state
         self._planned: dict[int, _PlannedObject] = {}
         self._buckets: list[StoredBuckets] = []
-        self._targets = TensorTargets(stored.source, options, findings)
+        self._targets = TensorTargets(stored.source, graph, options, findings)
         self._values = ValuePlanner(
             stored=stored,
             graph=graph,

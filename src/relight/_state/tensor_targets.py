@@ -10,6 +10,7 @@ from relight._base.boxes import Box, Shape
 from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state import values
+from relight._state.component_graph import ComponentGraph
 from relight._state.findings import Findings
 from relight._state.marked_shards import OwnParts
 from relight._state.restore_options import Device, RestoreOptions
@@ -48,8 +49,9 @@ class TensorTargets:
     claims it, so that a tied weight is read once.
     """
 
-    def __init__(self, source: Source, options: RestoreOptions, findings: Findings) -> None:
+    def __init__(self, source: Source, graph: ComponentGraph, options: RestoreOptions, findings: Findings) -> None:
         self._source = source
+        self._graph = graph
         self._options = options
         self._findings = findings
         self._requests: list[Request] = []
@@ -262,6 +264,8 @@ class TensorTargets:
         """The device of a tensor's local part, or for a meta tensor the device on which it will become real."""
         if not tensor.is_meta:
             return local_part(tensor).device
+        if id(tensor) in self._graph.offloaded:
+            return "cpu"
         if self._options.device:
             return self._options.device
         return tensor.device_mesh.device_type if is_dtensor(tensor) else "cpu"

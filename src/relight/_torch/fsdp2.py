@@ -29,6 +29,12 @@ def has_unreduced_gradients(anatomy: Anatomy) -> bool:
     return False
 
 
+def offloaded_parameters(anatomy: Anatomy) -> list[Any]:
+    """The sharded parameters that have to be on the host, wherever their mesh is."""
+    groups = [group for unit in _units(anatomy) for group in _parameter_groups(unit)]
+    return [each.sharded_param for group in groups for each in group.fsdp_params if each.offload_to_cpu]
+
+
 def _parameter_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
     # A unit has a list of groups in some versions of torch, and one group or None in others.

@@ -23,6 +23,8 @@ _STREAM_INTERFACE = ("Stream", "stream", "current_stream", "device", "synchroniz
 _PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 
+_side_streams: dict[torch.device, Any] = {}
+
 
 @functools.cache
 def has_streams(device: torch.device) -> bool:
@@ -31,10 +33,12 @@ def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "xla") and all(hasattr(module, name) for name in _STREAM_INTERFACE)
 
 
-@functools.cache
 def side_stream(device: torch.device) -> Any:
     """The one stream for our copies on a device. torch caches memory by stream, so new ones would each hold some."""
-    return torch.get_device_module(device).Stream(device)
+    if device not in _side_streams:
+        # Threads that come here together have to leave with the same stream, and `setdefault` is atomic.
+        _side_streams.setdefault(device, torch.get_device_module(device).Stream(device))
+    return _side_streams[device]
 
 
 def follow_current_stream(device: torch.device) -> None:

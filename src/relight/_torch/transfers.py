@@ -141,7 +141,7 @@ class PinnedRing:
         count = threads + 2 * bool(self._devices)
         size = round_up(size)
         memory = allocate(count * size)
-        self._pin = streams.Pin(memory, self._devices)
+        self._pins: dict[int, streams.Pin] = {}  # By the `id` of the buffer.
         self._free: queue.SimpleQueue[tuple[memoryview, streams.Mark]] = queue.SimpleQueue()
         for start in range(0, len(memory), size):
             self._free.put((memory[start : start + size], streams.Mark(())))
@@ -152,13 +152,16 @@ class PinnedRing:
     def __exit__(self, *_: object) -> None:
         for device in self._devices:
             streams.wait_for_side_stream(device)
-        self._pin.release()
+        for pin in self._pins.values():
+            pin.release()
 
     @contextlib.contextmanager
     def buffer(self) -> Iterator[memoryview]:
         """Lends the buffer that has been free for longest. Copies from it that are queued in the block needn't end."""
         memory, last_use = self._free.get()
         try:
+            if id(memory) not in self._pins:  # Pinning is slow, and here it goes on while other threads read.
+                self._pins[id(memory)] = streams.Pin(memory, self._devices)
             last_use.wait()
             with streams.on_side_streams(self._devices):
                 yield memory
