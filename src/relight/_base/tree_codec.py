@@ -254,6 +254,7 @@ PLAIN_TYPES = frozenset(_ENCODERS)
 
 # `decode` lets each builder fail in its own way on malformed input. A reader catches these, and reports damage.
 MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, OSError, RecursionError, struct.error)
+_NESTED = (list, dict)
 
 
 def decode(data: Any, more: dict[str, Callable[..., Any]], depth: int = 0) -> Any:
@@ -274,7 +275,8 @@ def decode(data: Any, more: dict[str, Callable[..., Any]], depth: int = 0) -> An
     build = more.get(tag)
     if build:
         return build(*data[1:])
-    return _DECODERS[tag](*[decode(child, more, depth) for child in data[1:]])
+    # The test of the type spares each number of a shape or a long list a call.
+    return _DECODERS[tag](*[decode(child, more, depth) if type(child) in _NESTED else child for child in data[1:]])
 
 
 def _rebuild_ordered_dict(items: dict[Any, Any], metadata: Any) -> Any:

@@ -39,15 +39,21 @@ def plan_copies(requests: Sequence[Request]) -> dict[DataFile, list[Copy]]:
     """Returns the copies that fill the requests' targets, by file. The caller keeps the targets alive."""
     copies: dict[DataFile, list[Copy]] = collections.defaultdict(list)
     for stored, box, target in requests:
-        if not target.numel():
+        if 0 in box.size:
             continue
         pieces = stored.pieces(box)
         # Most tensors are asked for just as they were stored, and skipping the geometry for those saves much time.
-        if len(pieces) == 1 and pieces[0].box == box:
-            copies[pieces[0].file] += _copies(stored, pieces[0], box, target)
-        else:
+        if len(pieces) != 1 or pieces[0].box != box:
             for piece, part in _cover(stored, pieces, box):
                 copies[piece.file] += _copies(stored, piece, part, target[part.slices(box)])
+            continue
+        # Thousands of small tensors are each one plain copy, which is found here without a further call.
+        _, file, start, strides = pieces[0]
+        is_plain = strides is None and target.dtype is stored.dtype and not (stored.conjugate or stored.negative)
+        if is_plain and is_raw(target) and start % file.window + (size := target.nbytes) <= file.window:
+            copies[file].append(Copy(start, start + size, target.data_ptr()))
+        else:
+            copies[file] += _copies(stored, pieces[0], box, target)
     return copies
 
 
@@ -82,10 +88,7 @@ def _cover(stored: StoredTensor, pieces: Sequence[Piece], box: Box) -> list[tupl
 
 
 def _copies(stored: StoredTensor, piece: Piece, part: Box, target: torch.Tensor) -> Iterator[Copy]:
-    """Yields the copies of `part` of a piece into `target`, cut at the file's windows.
-
-    This runs for every tensor, so strides are worked out only where they are needed.
-    """
+    """Yields the copies of `part` of a piece into `target`, cut at the file's windows."""
     window = piece.file.window
     if piece.strides is None and part == piece.box:
         start = piece.offset

@@ -35,14 +35,12 @@ def read_requests(requests: Sequence[Request], links: HostLinks | None = None) -
 
     With `links`, the other ranks of this host make such a call too, and what several of them want is read once.
     """
-    direct = []
-    on_xla = []
-    for request in requests:
-        if request.target.device.type == "xla":
-            on_xla.append(request)
-        else:
-            direct.append(request)
-    files = _read_in_place(direct, links)
+    devices = {target.device for _, _, target in requests}
+    if all(device.type != "xla" for device in devices):
+        return _read_in_place(requests, devices, links)
+    on_xla = [request for request in requests if request.target.device.type == "xla"]
+    direct = [request for request in requests if request.target.device.type != "xla"]
+    files = _read_in_place(direct, {device for device in devices if device.type != "xla"}, links)
     # XLA compiles a program for each slice that is written to, so its tensors are put together on the host.
     for batch in _batches(on_xla):
         files |= _read_through_host(batch, links)
@@ -70,7 +68,7 @@ def _read_through_host(requests: Sequence[Request], links: HostLinks | None) -> 
         Request(stored, box, torch.empty(target.shape, dtype=target.dtype, device="cpu"))
         for stored, box, target in requests
     ]
-    files = _read_in_place(on_host, links)
+    files = _read_in_place(on_host, (), links)
     with torch.no_grad():
         for request, filled in zip(requests, on_host, strict=True):
             request.target.copy_(filled.target)
@@ -78,10 +76,11 @@ def _read_through_host(requests: Sequence[Request], links: HostLinks | None) -> 
     return files
 
 
-def _read_in_place(requests: Sequence[Request], links: HostLinks | None) -> set[DataFile]:
-    """Reads straight into the targets."""
+def _read_in_place(
+    requests: Sequence[Request], devices: Collection[torch.device], links: HostLinks | None
+) -> set[DataFile]:
+    """Reads straight into the targets, which are on the host or on `devices`."""
     copies = plan_copies(requests)
-    devices = {request.target.device for request in requests}
     synchronize(devices)  # The targets may still be in use on a stream that the reading threads don't share.
     reads = [read for file in copies for read in plan_reads(file, copies[file])]
     if links and links.is_open:

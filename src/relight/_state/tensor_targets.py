@@ -115,6 +115,15 @@ class TensorTargets:
 
         With `follow_cast`, a tensor that was stored in its parameter's dtype is cast if the parameter is.
         """
+        is_ordinary = (
+            type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided and not parameter.is_meta
+        )
+        has_exceptions = self._own_parts or self._cast_from or self._replacements or self._strides
+        if live is None and is_ordinary and not has_exceptions and parameter.shape == stored.shape:
+            # A new optimizer asks this thousands of times. It is a short cut through the rest.
+            new = devices.untouched(torch.empty_like(parameter, dtype=stored.dtype))
+            self._requests.append(Request(stored, Box.whole(stored.shape), new))
+            return lambda: new
         if self._own_parts:
             stored = self._own_parts.of(stored, parameter)
         is_cast = follow_cast and self._cast_from.get(id(parameter)) == stored.dtype
@@ -156,7 +165,7 @@ class TensorTargets:
             target = self.new_target(part, device=self._real_device(like))
             marks.pass_on(like, target)
             return target
-        if is_dtensor(like) and tuple(like.shape) == stored.shape:
+        if like is not None and is_dtensor(like) and tuple(like.shape) == stored.shape:
             target = self._empty_like(like, stored.dtype)
             self._request(target, stored)
             return target
@@ -272,9 +281,6 @@ class TensorTargets:
 
     def _empty_like(self, like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """An uninitialised dense tensor with the shape, strides, sharding and real device of `like`."""
-        # An optimizer asks this for thousands of ordinary parameters, so those skip the checks below.
-        if type(like) is torch.nn.Parameter and like.is_cpu and like.layout is torch.strided:
-            return devices.untouched(torch.empty_like(like, dtype=dtype, device="cpu"))
         local = local_part(like)
         device = self._real_device(like)
         has_strides = local.layout is torch.strided and (type(local) is torch.Tensor or tensors.is_dense(local))

@@ -287,7 +287,8 @@ def allocate(
     try:
         if strides:
             return torch.empty_strided(stored.shape, strides, dtype=stored.dtype, device=device)
-        return devices.untouched(torch.empty(stored.shape, dtype=stored.dtype, device=device))
+        # torch parses the arguments a third sooner if the size is named.
+        return devices.untouched(torch.empty(size=stored.shape, dtype=stored.dtype, device=device))
     except RuntimeError as error:
         if torch.device(device).type != "cpu":
             raise
