@@ -144,7 +144,7 @@ def save(folder, size):
     staged = stager.Staged([], None, None, {}, holders, plan.layout, False)
     with contextlib.closing(Ledger(folder, folder.child, None)) as ledger, first.working("every"):
         to = committer.Destination(folder=folder, leaders=[0] * size, ledger=ledger, attempt=attempt, sequence=1)
-        commit = committer.publish_root(staged, label, to, receipts, 0)
+        commit = committer.publish_root(staged, label, to, committer.Receipts(receipts), 0)
     assert 0 < commit.root.size - 12 * sum(map(math.prod, shapes().values())) < size << 20
     return {
         "first save, s": first.seconds.total(),

@@ -1,6 +1,7 @@
 """Finds the checkpoint that a path means. For our own format, nothing here imports torch."""
 
 import contextlib
+import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from relight._base.errors import (
     UnsupportedFormatError,
 )
 from relight._base.text import shorten
-from relight._native import commits, schema
+from relight._native import commits, parts, schema
 from relight._native.commits import Commit, Scan
 from relight._native.holds import Hold
 from relight._source.metadata import GENERATORS, GRADIENTS
@@ -49,7 +50,7 @@ class Checkpoint:
     def __init__(self, found: "Commit | Source") -> None:
         self._found = found
         facts = found.root if isinstance(found, Commit) else found
-        self.path: str = found.folder.location if isinstance(found, Commit) else found.path
+        self.path: str = found.location if isinstance(found, Commit) else found.path
         self.format: str = facts.format
         self.step: int | None = facts.step
         self.epoch: int | None = facts.epoch
@@ -100,7 +101,8 @@ class Checkpoint:
             # A root that is rewritten while it is being pruned could come back without its files.
             if is_in_run and not stack.enter_context(Hold(commit.folder.parent())).take(commit):
                 raise CheckpointNotFoundError(f"{self.path} has been pruned or replaced, so nothing was recorded.")
-            self._found = commits.add_metrics(commit, stored)
+            revised, *others = [commits.add_metrics(copy, stored) for copy in (commit, *commit.others)]
+        self._found = dataclasses.replace(revised, others=tuple(others), joined_at=commit.joined_at)
         self.metrics |= self._found.metrics
 
     def verify(self) -> None:
@@ -162,11 +164,11 @@ def list_checkpoints(directory: Location, *, storage_options: StorageOptions = N
             print(checkpoint.step, checkpoint.metrics)
     """
     folder = locate(directory, storage_options)
-    found = commits.scan(folder)
+    found = parts.scan(folder)
     if not (found.commits or found.unreadable) and commits.is_checkpoint(folder):
         return [Checkpoint(commits.read_commit(folder))]
     warn_of_unreadable(found)
-    return [Checkpoint(commit) for commit in found.commits]
+    return [Checkpoint(commit) for commit in parts.arrived(found.commits)]
 
 
 def commit_of(checkpoint: Checkpoint) -> Commit:
@@ -185,10 +187,12 @@ def find(path: Location, storage_options: StorageOptions = None) -> "Commit | So
         folder = folder.parent()
     if commits.is_checkpoint(folder):
         return commits.read_commit(folder)
-    found = commits.scan(folder)
+    found = parts.scan(folder)
     if found.commits or found.unreadable:
         return _newest(found, folder)
     names: Sequence[str] = list(folder.entries())
+    if not names and (joined := parts.find_step(folder)):
+        return joined
     if any(map(schema.attempt_of, names)) or any(commits.holds_only_ours(step) for step in found.rootless):
         raise CheckpointNotFoundError(
             f"{folder} holds no checkpoint, only files without a {schema.ROOT}: a save there is under way, was cut "
@@ -220,7 +224,7 @@ def _newest(found: Scan, run: Folder) -> Commit:
     """The newest whole checkpoint of a run."""
     if whole := [commit for commit in found.current if not commit.root.partial]:
         warn_of_unreadable(found)
-        return whole[-1]
+        return parts.newest(whole)
     if found.unreadable:
         raise found.unreadable[-1].error
     raise CheckpointNotFoundError(

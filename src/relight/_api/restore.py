@@ -16,7 +16,7 @@ from relight._api.checkpoint import Checkpoint, StorageOptions, find, open_sourc
 from relight._base.errors import CheckpointWarning, StorageError
 from relight._base.text import shorten
 from relight._base.tree import PerRank, walk
-from relight._native import commits, schema
+from relight._native import commits, parts, schema
 from relight._native.commits import Commit
 from relight._ranks.world import DEFAULT_TIMEOUT, Meeting, World
 from relight._source.source import Source
@@ -185,7 +185,10 @@ def _agree_on_checkpoint(path: Location, storage_options: StorageOptions, meetin
         if attempt is None:
             return open_source(step_folder.location, storage_options)
         is_run = step_folder.stat(schema.ROOT) is not None
-        found = commits.read_commit(step_folder) if is_run else find(path, storage_options)
+        if is_run:
+            found: Commit | Source = commits.read_commit(step_folder)
+        else:
+            found = parts.find_step(step_folder) or find(path, storage_options)
         if not isinstance(found, Commit) or found.root.attempt != attempt:
             raise StorageError(
                 f"Rank 0 and this rank find different checkpoints at {step_folder.parent()}. Pass broadcast=True."

@@ -8,7 +8,7 @@ from relight._base.errors import CheckpointNotFoundError
 from relight._cli import convert, terminal
 from relight._cli.prune import parse_best
 from relight._cli.terminal import Exit
-from relight._native import commits
+from relight._native import parts
 from relight._run import retention
 from relight._run.run_view import RunView
 from relight._storage import locate
@@ -37,7 +37,7 @@ def run(paths: Sequence[str], last: int | None, best: str | None, component: str
 
 def _choose(run: str, last: int | None, best: str | None) -> list[Checkpoint]:
     """The chosen checkpoints of a run, oldest first. Those that are set aside or partial don't count."""
-    checkpoints = RunView.of([commits.scan(locate(run)).commits]).standing(0, partial=False)
+    checkpoints = RunView.of([parts.arrived(parts.scan(locate(run)).commits)]).standing(0, partial=False)
     if best:
         policy = parse_best(best)
         wanted = policy.n

@@ -10,7 +10,7 @@ from relight._api import checkpoint
 from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from relight._base.parallel import run_each
 from relight._foreign.run_folders import newest_first
-from relight._native import commits, schema
+from relight._native import commits, parts, schema
 from relight._native.commits import Commit, Scan
 from relight._storage import Folder, locate
 from relight._storage.local import LocalFolder
@@ -46,7 +46,7 @@ class Listed:
 def checkpoints_at(path: str) -> list[Listed]:
     """Lists the checkpoints at `path`, which may be a run, one checkpoint, or a folder of checkpoints of any format."""
     folder = locate(path)
-    scan = commits.scan(folder)
+    scan = parts.scan(folder)
     if scan.commits or scan.unreadable:
         return of_run(folder, scan)
     if _is_empty_run(folder, scan):
@@ -105,15 +105,18 @@ def _is_empty_run(folder: Folder, scan: Scan) -> bool:
 def _of_commit(commit: Commit) -> Listed | None:
     """Describes a commit and checks the size of its files. Returns None if it has been pruned since it was found."""
     root = commit.root
-    folder = commit.folder
-    size = commits.size_of_files(folder, root.attempt)
-    listed = Listed(folder.location, commit, root.step, root.epoch, root.time, size, commit.metrics)
+    copies = [commit, *commit.others]
+    size = sum(commits.size_of_files(copy.folder, root.attempt) for copy in copies)
+    expected = sum(copy.root.size for copy in copies)
+    listed = Listed(commit.location, commit, root.step, root.epoch, root.time, size, commit.metrics)
     listed.partial = root.partial
     listed.non_finite = bool(root.non_finite)
-    if size != root.size:
+    if size != expected:
         if not commit.is_current():
             return None
-        listed.problem = f"{folder} has {size:,} bytes in its files instead of {root.size:,}."
+        listed.problem = f"{commit.location} has {size:,} bytes in its files instead of {expected:,}."
+    elif not parts.arrived([commit]):
+        listed.problem = f"{commit.location} has the parts of only some of its nodes."
     return listed
 
 

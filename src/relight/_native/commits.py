@@ -1,11 +1,10 @@
 """The commit protocol, as far as it needs no tensors: which checkpoints exist, and in what order."""
 
-import contextlib
 import dataclasses
 import math
 import secrets
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -20,7 +19,7 @@ from relight._base.parallel import run_each
 from relight._native import schema
 from relight._native.lineage import Lineage
 from relight._native.schema import ROOT, Root
-from relight._storage import HOLDS, LOCK, PENDING, SUPERSEDED, Folder
+from relight._storage import HOLDS, LOCK, PENDING, SUPERSEDED, Entry, Folder
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 
@@ -29,12 +28,31 @@ _SWAP_TRIES = 30
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Commit:
-    """A checkpoint as its published root describes it. Nothing else of it has been read."""
+    """A checkpoint as its published root describes it. Nothing else of it has been read.
+
+    Attributes:
+        files: For a peer copy of one rank's part, the data files that the copy has.
+        others: The roots that other nodes have for this checkpoint, where `parts.py` has joined them.
+        joined_at: The path that then stands for all of them.
+    """
 
     folder: Folder
     root: Root
     data: bytes  # the root as it is stored
     name: str = ROOT  # of the root's file
+    files: frozenset[str] | None = None
+    others: tuple["Commit", ...] = ()
+    joined_at: str | None = None
+
+    @property
+    def location(self) -> str:
+        return self.joined_at or self.folder.location
+
+    @property
+    def writers(self) -> Collection[int]:
+        """The ranks whose parts lie beside this root."""
+        peer = schema.peer_of(self.name)
+        return self.root.indexes if peer is None else (peer,)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -68,6 +86,16 @@ class Scan(NamedTuple):
     unreadable: list[Unreadable]
     rootless: list[Folder]  # being written, or debris
     set_aside: frozenset[str]  # attempts, according to the newest root
+    nodes: Sequence[Folder] = ()  # the folders in which a mirror keeps what each node wrote
+
+    @classmethod
+    def of(
+        cls, found: Iterable[Commit], unreadable: list[Unreadable], rootless: list[Folder], nodes: Sequence[Folder]
+    ) -> "Scan":
+        commits = sorted(found, key=Commit.order)
+        lineage = Lineage.of(commits[-1].root) if commits else Lineage()
+        set_aside = frozenset(commit.root.attempt for commit in commits if lineage.excludes_root(commit.root))
+        return cls(commits, unreadable, rootless, set_aside, nodes)
 
     @property
     def current(self) -> list[Commit]:
@@ -82,7 +110,15 @@ def stored_metrics(metrics: Mapping[str, float]) -> dict[str, int | float | str]
 
 def read_commit(folder: Folder, name: str = ROOT) -> Commit:
     data = folder.read(name, schema.MAX_ROOT_SIZE)
-    return Commit(folder, schema.decode_root(data, folder.path_of(name)), data, name)
+    path = folder.path_of(name)
+    if name == ROOT or (peer := schema.peer_of(name)) is None:
+        return Commit(folder, schema.decode_root(data, path), data, name)
+    copy = schema.parse(data, schema.PeerCopy, path)
+    data = copy.root.encode()
+    root = schema.decode_root(data, path)
+    if peer not in root.indexes:
+        raise schema.corrupt(path, "contradicts its name")
+    return Commit(folder, root, data, name, copy.files)
 
 
 def root_bytes(folder: Folder) -> bytes | None:
@@ -156,7 +192,8 @@ def find_commit(folder: Folder) -> Commit | Unreadable | None:
 def scan(run: Folder) -> Scan:
     """Reads the root of each step folder. It needs no lock."""
     threads = 1 if isinstance(run, LocalFolder) else run.threads  # Small local reads only fight for the GIL.
-    names, dangling = _step_folders(run)
+    entries = run.entries()
+    names, dangling = _step_folders(entries)
     while True:
         folders = [run.child(name) for name in names]
         found = run_each(lambda folder, _: _find_step(folder), folders, threads)
@@ -165,18 +202,25 @@ def scan(run: Folder) -> Scan:
             break
         # A folder with no root may have been pruned a moment ago, for a successor that this pass has missed.
         listed = names
-        names, dangling = _step_folders(run)
+        names, dangling = _step_folders(run.entries())
         if names == listed and not any(map(_find_step, rootless)):
             break
     commits = [commit for commit in found if isinstance(commit, Commit)]
-    commits.sort(key=Commit.order)
     unreadable = [commit for commit in found if isinstance(commit, Unreadable)]
     for folder in map(run.child, dangling):
         error = CorruptCheckpointError(f"{folder} is a link that leads nowhere. Mount its target, or delete the link.")
         unreadable.append(Unreadable(folder, error))
-    lineage = Lineage.of(commits[-1].root) if commits else Lineage()
-    set_aside = frozenset(commit.root.attempt for commit in commits if lineage.excludes_root(commit.root))
-    return Scan(commits, unreadable, list(filter(_may_hold_debris, rootless)), set_aside)
+    return Scan.of(commits, unreadable, list(filter(_may_hold_debris, rootless)), _node_folders(run, entries))
+
+
+def node_folders(run: Folder) -> list[Folder]:
+    """The folders in which a mirror keeps what each node wrote, by the ranks of their leaders."""
+    return _node_folders(run, run.entries())
+
+
+def _node_folders(run: Folder, entries: Mapping[str, Entry]) -> list[Folder]:
+    names = [name for name, entry in entries.items() if entry.is_folder and schema.is_node_folder(name)]
+    return [run.child(name) for name in sorted(names, key=lambda name: (len(name), name))]
 
 
 def is_step_of_run(folder: Folder) -> bool:
@@ -198,20 +242,22 @@ def _may_hold_debris(folder: Folder) -> bool:
     return ROOT not in names and LOCK not in names and any(map(schema.attempt_of, names))
 
 
-def _step_folders(run: Folder) -> tuple[list[str], list[str]]:
+def _step_folders(entries: Mapping[str, Entry]) -> tuple[list[str], list[str]]:
     """The names of the step folders, and of the links with such a name that lead nowhere."""
-    steps = sorted((name, entry) for name, entry in run.entries().items() if schema.step_of(name) is not None)
+    steps = sorted((name, entry) for name, entry in entries.items() if schema.step_of(name) is not None)
     dangling = [name for name, entry in steps if entry.is_dangling and not schema.is_trainer_folder(name)]
     return [name for name, entry in steps if entry.is_folder], dangling
 
 
-def replaced_by(commit: Commit) -> Iterator[Commit]:
-    """The roots that one node's folder keeps until every node has replaced its own."""
-    for name in commit.folder.entries():
-        attempt = schema.attempt_of(name)
-        if attempt and attempt != commit.root.attempt and name == schema.replaced_name(attempt):
-            with contextlib.suppress(CorruptCheckpointError):
-                yield read_commit(commit.folder, name)
+def keep_replaced_root(folder: Folder) -> None:
+    """Nodes can't replace their roots at one instant. Until all have, the old one is what they have in common."""
+    old = find_commit(folder)
+    if isinstance(old, Commit):
+        name = schema.replaced_name(old.root.attempt)
+        if not folder.stat(name):  # An earlier try at replacing it may have kept it already.
+            with folder.overwriter(name, len(old.data)) as output:
+                output.write(0, memoryview(old.data))
+                output.finish()
 
 
 def size_of_files(folder: Folder, attempt: str) -> int:
@@ -219,7 +265,10 @@ def size_of_files(folder: Folder, attempt: str) -> int:
     entries = folder.entries()
     entries.pop(schema.replaced_name(attempt), None)
     entries.pop(schema.plain_list_name(attempt), None)
-    return sum(entry.size for name, entry in entries.items() if schema.attempt_of(name) == attempt)
+    own = {name: entry.size for name, entry in entries.items() if schema.attempt_of(name) == attempt}
+    if peers := set(map(schema.peer_of, own)) - {None}:  # Another node's root vouches for their files.
+        own = {name: size for name, size in own.items() if schema.writer_of(name) not in peers}
+    return sum(own.values())
 
 
 def is_checkpoint(folder: Folder) -> bool:

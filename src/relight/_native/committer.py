@@ -10,13 +10,13 @@ import msgspec
 
 from relight._base.checksums import digest
 from relight._base.errors import RunConflictError, StorageError
-from relight._native import commits, deleter, plain_files, schema
+from relight._native import commits, deleter, partitioner, plain_files, schema
 from relight._native.commits import Commit
 from relight._native.file_packer import PackedFile
 from relight._native.file_writer import EarlierFile, Written, write_files
 from relight._native.ledger import Ledger
 from relight._native.lineage import Lineage
-from relight._native.schema import Index, Reference, Root
+from relight._native.schema import Holders, Index, Reference, Root
 from relight._native.stager import Staged
 from relight._ranks.world import Meeting, OutcomeUnknown
 from relight._source.metadata import FILES, Origin
@@ -80,6 +80,13 @@ class Receipt(NamedTuple):
     non_finite: Sequence[str] = ()  # some of the parameters in them that hold NaN or infinity
 
 
+class Receipts(NamedTuple):
+    """What a leader needs to know of all ranks to publish a root."""
+
+    by_rank: Sequence[Receipt]
+    alike: Mapping[str, Holders] = {}  # as in the root
+
+
 def commit(
     staged: Staged, label: Label, to: Destination, meeting: Meeting, earlier: Sequence[EarlierFile] = ()
 ) -> tuple[Commit | None, Written]:
@@ -92,7 +99,7 @@ def commit(
     try:
         with meeting:
             written, receipt = _write_own_files(staged, to, meeting, earlier)
-            receipts = _exchange_receipts(receipt, to, meeting)
+            receipts = _exchange_receipts(receipt, staged, to, meeting)
     except OutcomeUnknown:
         raise  # A leader may have every receipt and be about to publish, so the files must stay.
     except BaseException:
@@ -117,8 +124,8 @@ def encode_index(trees: Mapping[str, bytes], files: list[schema.File]) -> bytes:
     return msgspec.json.encode(Index({name: msgspec.Raw(tree) for name, tree in trees.items()}, files))
 
 
-def publish_root(staged: Staged, label: Label, to: Destination, receipts: Sequence[Receipt], rank: int) -> Commit:
-    """Makes the files in this leader's folder a checkpoint. `receipts` has every rank's, in their order."""
+def publish_root(staged: Staged, label: Label, to: Destination, receipts: Receipts, rank: int) -> Commit:
+    """Makes the files in this leader's folder a checkpoint."""
     ledger = to.ledger
     assert ledger
     folder = to.folder
@@ -127,7 +134,7 @@ def publish_root(staged: Staged, label: Label, to: Destination, receipts: Sequen
         layout = msgspec.json.encode(staged.layout)
         folder.write(schema.index_name(to.attempt, None), layout)
     if to.spans_nodes:
-        _keep_replaced_root(folder)
+        commits.keep_replaced_root(folder)
     root = _make_root(staged, label, to, receipts, rank, layout)
     if label.plain_files:
         ledger.check()
@@ -180,35 +187,36 @@ def _name_files(staged: Staged, attempt: str, rank: int) -> dict[str, PackedFile
     return named
 
 
-def _exchange_receipts(receipt: Receipt, to: Destination, meeting: Meeting) -> list[Receipt]:
+def _exchange_receipts(receipt: Receipt, staged: Staged, to: Destination, meeting: Meeting) -> Receipts:
     """Gives each leader the receipts of all ranks."""
-    seen_by_first: list[Any] = []
+    if not to.spans_nodes:  # Rank 0 is the only leader, and the reply can stay small.
+        seen_by_first: list[Any] = []
+        meeting.decide(receipt, seen_by_first.extend)
+        return Receipts([Receipt(*sent) for sent in seen_by_first])
 
-    def collect(messages: list[Any]) -> list[Any] | None:
-        seen_by_first.extend(messages)
-        # With one folder, rank 0 is the only leader, and the reply can stay small.
-        return messages if to.spans_nodes else None
+    def collect(messages: list[Any]) -> Receipts:
+        alike = _alike_trees(staged.holders, [stored for _, stored in messages])
+        return Receipts([sent for sent, _ in messages], alike)
 
-    everyones = meeting.decide(receipt, collect) or seen_by_first
-    return [Receipt(*sent) for sent in everyones]
+    everyones, alike = meeting.decide((receipt, {name: digest(tree) for name, tree in staged.trees.items()}), collect)
+    return Receipts([Receipt(*sent) for sent in everyones] if to.ledger else [], alike)
 
 
-def _keep_replaced_root(folder: Folder) -> None:
-    """Nodes can't replace their roots at one instant. Until all have, the old one is what they have in common."""
-    old = commits.find_commit(folder)
-    if isinstance(old, Commit):
-        name = schema.replaced_name(old.root.attempt)
-        if not folder.stat(name):  # An earlier try at replacing it may have kept it already.
-            with folder.overwriter(name, len(old.data)) as output:
-                output.write(0, memoryview(old.data))
-                output.finish()
+def _alike_trees(holders: Mapping[str, Holders], stored: Sequence[Mapping[str, bytes]]) -> dict[str, Holders]:
+    """Finds the ranks that have the same tree on any node, from the hashes of the trees that each rank stores."""
+    digests: list[dict[str, bytes]] = [{} for _ in stored]
+    for rank, own in enumerate(digests):
+        for name, held_by in holders.items():
+            if (holder := partitioner.holder_for(held_by, rank)) is not None:
+                own[name] = stored[holder][name]
+    return partitioner.choose_holders(digests, [0] * len(stored))
 
 
 def _make_root(
-    staged: Staged, label: Label, to: Destination, receipts: Sequence[Receipt], rank: int, layout: bytes | None
+    staged: Staged, label: Label, to: Destination, receipts: Receipts, rank: int, layout: bytes | None
 ) -> Root:
-    own = {writer: receipt for writer, receipt in enumerate(receipts) if to.leaders[writer] == rank}
-    non_finite = sorted({name for receipt in receipts for name in receipt.non_finite})
+    own = {writer: receipt for writer, receipt in enumerate(receipts.by_rank) if to.leaders[writer] == rank}
+    non_finite = sorted({name for receipt in receipts.by_rank for name in receipt.non_finite})
     return Root(
         features=(schema.COMPRESSION,) if staged.compress else (),
         attempt=to.attempt,
@@ -230,4 +238,5 @@ def _make_root(
         config=msgspec.Raw(label.config),
         history=[dict(entry) for entry in label.history],
         origin=label.origin,
+        alike={name: holders for name, holders in receipts.alike.items() if name != FILES},
     )

@@ -1,12 +1,14 @@
 """Copies the files of a checkpoint to another folder, checking each block on the way so that damage doesn't spread."""
 
+from collections.abc import Callable
+
 from relight._base.checksums import BLOCK_SIZE
 from relight._base.memory import allocate
 from relight._base.parallel import run_each
 from relight._native import checked_reads, plain_files, schema
 from relight._native.commits import Commit
 from relight._native.schema import File
-from relight._storage import Folder
+from relight._storage import FileWriter, Folder
 from relight._storage.retry import again_if_renewed
 
 
@@ -29,7 +31,7 @@ class Copier:
             for file in checked_reads.read_index(commit, writer).files:
                 content = tuple(extent.digest for extent in checked_reads.extents(file))
                 if not self._link(file, content, folder):
-                    again_if_renewed(_copy_file, commit, file, folder)
+                    again_if_renewed(copy_file, commit, file, folder.overwriter, folder.threads)
                 files[content] = (folder, file.name)
 
         indexes: list[int | None] = list(commit.root.indexes)
@@ -50,10 +52,11 @@ class Copier:
         return folder.link_if_sized(file.name, *self._last_files[content], size=file.stored_size)
 
 
-def _copy_file(commit: Commit, file: File, folder: Folder) -> None:
+def copy_file(commit: Commit, file: File, new_file: Callable[[str, int], FileWriter], threads: int) -> None:
+    """Copies one data file to where `new_file` starts a file with its name and size."""
     extents = list(checked_reads.extents(file))
-    buffers = [allocate(min(BLOCK_SIZE, file.size)) for _ in range(min(folder.threads, len(extents)))]
-    with checked_reads.open_data(commit, file) as reader, folder.overwriter(file.name, file.stored_size) as writer:
+    buffers = [allocate(min(BLOCK_SIZE, file.size)) for _ in range(min(threads, len(extents)))]
+    with checked_reads.open_data(commit, file) as reader, new_file(file.name, file.stored_size) as writer:
 
         def copy(extent: checked_reads.Extent, thread: int) -> None:
             writer.write(extent.position, checked_reads.read_extent(commit, file, reader, extent, buffers[thread]))

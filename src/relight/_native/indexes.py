@@ -2,31 +2,37 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from relight._base import progress
 from relight._base.boxes import Box, Shape
 from relight._base.checksums import BLOCK_SIZE, DIGEST_SIZE
-from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError
+from relight._base.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from relight._base.memory import allocate, round_up
 from relight._base.parallel import run_each
 from relight._native import checked_reads, schema
 from relight._native.commits import Commit
+from relight._native.copy_set import UNREADABLE, Copy, CopySet, gravest
 from relight._native.schema import Chunk, File, Index, Layout, Share
+from relight._ranks.wording import name_ranks
 from relight._source.source import Damage
 from relight._source.stored_tensors import DataFile, Piece, StoredTensor
 from relight._storage import FileReader
 
 
 class Indexes:
-    """The indexes and the layout of one checkpoint, each read on first use. Any thread may ask."""
+    """The indexes and the layout of one checkpoint, each read on first use from the nearest sound copy.
 
-    def __init__(self, commit: Commit) -> None:
+    Any thread may ask.
+    """
+
+    def __init__(self, copies: CopySet, commit: Commit) -> None:
+        self.copies = copies
         self.commit = commit
         self._indexes: dict[int, Index] = {}
-        self._chunks: dict[int, dict[tuple[str, Box | None], tuple[NativeFile, int]]] = {}
+        self._chunks: dict[tuple[Copy, int], dict[tuple[str, Box | None], tuple[NativeFile, int]]] = {}
         self._layout: Layout | None = None
         self._overlaps: dict[tuple[int, Box], list[Share]] = {}
         self._lock = threading.RLock()
@@ -34,25 +40,66 @@ class Indexes:
     @property
     def layout(self) -> Layout:
         if self._layout is None:
-            self._layout = checked_reads.read_layout(self.commit)
+            name = schema.index_name(self.commit.root.attempt, None)
+            self._layout = self.copies.first_sound(self.copies.copies, name, checked_reads.read_layout)
         return self._layout
 
     def index(self, writer: int) -> Index:
         with self._lock:
             if writer not in self._indexes:
-                self._indexes[writer] = checked_reads.read_index(self.commit, writer)
+                self._indexes[writer] = self.copies.first_sound(
+                    self.copies.with_part_of(writer),
+                    schema.index_name(self.commit.root.attempt, writer),
+                    lambda commit: checked_reads.read_index(commit, writer),
+                )
             return self._indexes[writer]
 
-    def place(self, writer: int, tensor: str, box: Box | None) -> "tuple[NativeFile, int]":
-        """The file and the position at which `writer` put that box of a tensor."""
-        if writer not in self._chunks:
-            with self._lock:
-                files = [NativeFile(self.commit, file) for file in self.index(writer).files]
-                found = {(chunk.tensor, chunk.box): (file, chunk.position) for file in files for chunk in file.chunks()}
-                self._chunks.setdefault(writer, found)
-        if place := self._chunks[writer].get((tensor, box)):
-            return place
-        raise schema.corrupt(self.commit.folder.location, f"has no place for {tensor} in the index of rank {writer}")
+    def place(self, writers: Iterable[tuple[Copy, int]], tensor: str, box: Box | None) -> "tuple[NativeFile, int]":
+        """The file and the position of that box of a tensor, in the first copy that isn't known to fail.
+
+        `writers` pairs each copy with the rank that wrote the box there.
+        """
+        is_only_copy = len(self.copies.copies) == 1
+        problems: list[CheckpointError] = []
+        skipped = None
+        for copy, writer in writers:
+            try:
+                place = (self._chunks.get((copy, writer)) or self._read_chunks(copy, writer)).get((tensor, box))
+            except UNREADABLE as error:
+                problems.append(error)
+                continue
+            if place is None:
+                problem = f"has no place for {tensor} in the index of rank {writer}"
+                raise schema.corrupt(self.commit.location, problem)
+            file, _ = place
+            if not file.was_copied:
+                skipped = file
+            elif is_only_copy or file.name not in copy.problems:
+                return place
+            else:
+                problems.append(copy.problems[file.name])
+        if skipped:
+            problems.append(schema.corrupt(skipped.path, "is missing"))
+        if problems:
+            raise gravest(problems)
+        raise self.incomplete(f"a part of {tensor}")
+
+    def incomplete(self, what: str) -> CheckpointNotFoundError:
+        """The error for something that only lost ranks wrote. `what` follows the word "lacks"."""
+        is_joined = self.commit.joined_at or len(self.copies.copies) > 1
+        kind = "has only some nodes' parts" if is_joined else "is one node's folder"
+        return CheckpointNotFoundError(
+            f"{self.commit.location} {kind}, and lacks {what}. What {name_ranks(self.copies.lost)} wrote is not there. "
+            "Open a mirror that has every node's parts, or resume with each_node=True on the nodes that have them."
+        )
+
+    def _read_chunks(self, copy: Copy, writer: int) -> "dict[tuple[str, Box | None], tuple[NativeFile, int]]":
+        with self._lock:
+            if "" in copy.problems:
+                raise gravest([copy.problems[""]])
+            files = [NativeFile(copy, file) for file in self.index(writer).files]
+            found = {(chunk.tensor, chunk.box): (file, chunk.position) for file in files for chunk in file.chunks()}
+            return self._chunks.setdefault((copy, writer), found)
 
     def shares(self, split: int, box: Box) -> list[Share]:
         """The shares of a split that overlap `box`. Many tensors are asked for alike, so answers are remembered."""
@@ -84,13 +131,8 @@ class NativeTensor(StoredTensor):
 
     def pieces(self, box: Box) -> Sequence[Piece]:
         pieces = []
-        for part, writer in self._writers(box):
-            if writer is None:
-                raise CheckpointNotFoundError(
-                    f"{self._indexes.commit.folder} is one node's folder, and lacks a part of {self._name}. With "
-                    "each_node=True, a rank has to resume on a node that has its shards."
-                )
-            file, position = self._indexes.place(writer, self._name, part)
+        for part, writers in self._writers(box):
+            file, position = self._indexes.place(writers, self._name, part)
             if part is None:
                 part = box if box.size == self.shape else Box.whole(self.shape)
             if position + math.prod(part.size) * self.dtype.itemsize > file.size:
@@ -106,19 +148,28 @@ class NativeTensor(StoredTensor):
         whole = Box.whole(self.shape)
         return any((share.box or whole) == box and rank in share.ranks for share in self._indexes.shares(split, box))
 
-    def _writers(self, box: Box) -> list[tuple[Box | None, int | None]]:
-        """Each stored box that overlaps `box`, with the rank that wrote it into this folder, if one did."""
+    def _writers(self, box: Box) -> list[tuple[Box | None, Iterable[tuple[Copy, int]]]]:
+        """Each stored box that overlaps `box`, with the copies that have it and the rank that wrote it into each."""
         layout = self._indexes.layout
-        present = self._indexes.commit.root.indexes
+        copies = self._indexes.copies
         if self._name not in layout.tensors:
-            return [(None, next(iter(present)))]
+            only = next(iter(copies.present))
+            return [(None, [(copy, only) for copy in copies.copies])]
         split, turn = layout.tensors[self._name]
         family = None if self._rank is None else checked_reads.family_in(layout.splits[split], self._rank)
         return [
-            (share.box, checked_reads.writer_of(share, turn, family, present))
+            (share.box, _writers_in(copies.holding(share), share, turn, family))
             for share in self._indexes.shares(split, box)
             if family is None or family in share.families
         ]
+
+
+def _writers_in(copies: Sequence[Copy], share: Share, turn: int, family: int | None) -> Iterator[tuple[Copy, int]]:
+    """Every node that held a box wrote it, so a replica on another node is as good as a copy."""
+    for copy in copies:
+        writer = checked_reads.writer_of(share, turn, family, copy.node)
+        if writer is not None and writer in copy.writers:
+            yield copy, writer
 
 
 class NativeFile(DataFile):
@@ -126,8 +177,11 @@ class NativeFile(DataFile):
 
     block_size = BLOCK_SIZE
 
-    def __init__(self, commit: Commit, file: File) -> None:
+    def __init__(self, copy: Copy, file: File) -> None:
+        commit = copy.commit()
         super().__init__(commit.folder, file.name, file.size)
+        self.was_copied = commit.files is None or file.name in commit.files
+        self._copy = copy
         self._commit = commit
         self._file = file
 
@@ -135,10 +189,11 @@ class NativeFile(DataFile):
         return schema.parse(self._file.chunks, list[Chunk], f"The index of {self.path}")
 
     def open(self) -> FileReader:
-        return checked_reads.open_data(self._commit, self._file)
+        return self._copy.attempt(self.name, lambda: checked_reads.open_data(self._commit, self._file))
 
     def read(self, reader: FileReader, start: int, stop: int, buffer: memoryview) -> None:
-        checked_reads.read_blocks(self._commit, self._file, reader, start, stop, buffer)
+        commit, file = self._commit, self._file
+        self._copy.attempt(self.name, lambda: checked_reads.read_blocks(commit, file, reader, start, stop, buffer))
 
     def damage(self) -> Iterator[Damage]:
         """Reads every block. If any is bad, it yields the first problem and the tensors that are hit."""

@@ -1,7 +1,7 @@
 """Reads one of our checkpoints. An index is read only when something in it is asked for."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import msgspec
@@ -9,10 +9,12 @@ import torch
 
 from relight._base import tree_codec
 from relight._base.boxes import Shape
-from relight._base.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
+from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
+from relight._base.text import shorten
 from relight._base.tree import PerRank
-from relight._native import checked_reads, schema
+from relight._native import checked_reads, coverage, schema
 from relight._native.commits import Commit
+from relight._native.copy_set import UNREADABLE, Copy, CopySet
 from relight._native.indexes import Indexes, NativeFile, NativeTensor
 from relight._native.partitioner import holder_for
 from relight._native.schema import File
@@ -20,6 +22,7 @@ from relight._native.tree_merger import JOINED, merge
 from relight._source.metadata import FILES, GENERATORS, GRADIENTS, Origin
 from relight._source.side_files import MAX_SIZE, StoredFiles, problem_with_names
 from relight._source.source import Damage, Source
+from relight._source.stored_tensors import Request
 from relight._state.capture import DECODERS
 from relight._torch import dtypes
 
@@ -28,7 +31,11 @@ MAX_DIMENSIONS = 64
 
 
 class NativeSource(Source):
-    """One of our checkpoints, behind the interface that every format has."""
+    """One of our checkpoints, behind the interface that every format has.
+
+    It is given a checkpoint that was found by its path, or else the copies of a checkpoint's parts, nearest first.
+    Whatever is damaged in one copy is read from the next.
+    """
 
     format = "relight"
     can_resume_exactly = True
@@ -37,11 +44,14 @@ class NativeSource(Source):
     has_own_keys = False
     checksums = True
 
-    def __init__(self, commit: Commit) -> None:
+    def __init__(self, found: Commit | CopySet) -> None:
         super().__init__()
+        self.copies = CopySet.of(found) if isinstance(found, Commit) else found
+        commit = self.copies.first_sound(self.copies.copies, "", lambda commit: commit)
         root = commit.root
         self.commit = commit
-        self.path = commit.folder.location
+        self.path = commit.location
+        self.lost_ranks = self.copies.lost
         self.step = root.step
         self.epoch = root.epoch
         self.metrics = commit.metrics
@@ -49,7 +59,7 @@ class NativeSource(Source):
         self.partial = root.partial
         self.world_size = root.world_size
         self.components = tuple(name for name in root.components if name not in (GENERATORS, GRADIENTS))
-        self.indexes = Indexes(commit)
+        self.indexes = Indexes(self.copies, commit)
         self.config = self._decode(root.config, {})
         self._trees: dict[tuple[str, int | None], Any] = {}
         self._tensors: dict[tuple[str, int | None], NativeTensor] = {}
@@ -62,8 +72,8 @@ class NativeSource(Source):
     def generators(self, rank: int) -> dict[str, Any] | None:
         if GENERATORS not in self.commit.root.components:
             return None
-        if rank not in self.commit.root.indexes:  # One node's folder has only that node's ranks.
-            rank = min(self.commit.root.indexes)
+        if rank not in self.copies.present:  # A restore takes these only as the seed of a new stream.
+            rank = min(self.copies.present)
         states = self.tree(GENERATORS, rank)
         return states if isinstance(states, dict) else None
 
@@ -80,7 +90,7 @@ class NativeSource(Source):
 
     def side_files(self) -> StoredFiles:
         root = self.commit.root
-        leader = min(root.indexes)
+        leader = min(self.copies.present)
         # The first release let a component have this name.
         if FILES in root.components or FILES not in self.indexes.index(leader).trees:
             return StoredFiles()
@@ -94,47 +104,99 @@ class NativeSource(Source):
         return StoredFiles(files)
 
     def files_of(self, writer: int) -> list[File]:
-        """The data files that a rank wrote into this folder."""
-        if writer not in self.commit.root.indexes:
+        """The data files that a rank wrote into the folder of `commit`, unless anything has been found damaged."""
+        is_at_hand = writer in self.commit.writers and self.commit.files is None
+        if not is_at_hand or self.copies.problems():
             return []
         return self.indexes.index(writer).files
 
-    def damage(self) -> Iterator[Damage]:
-        commit = self.commit
-        for writer in (None, *commit.root.indexes):
-            files = []
+    def fill(self, requests: Sequence[Request]) -> None:
+        while True:
+            known = len(self.copies.problems())
             try:
-                if writer is None:
-                    checked_reads.read_layout(commit)
-                else:
-                    files = checked_reads.read_index(commit, writer).files
-            except CorruptCheckpointError as error:
-                yield Damage(commit.folder.path_of(schema.index_name(commit.root.attempt, writer)), str(error))
-            for file in files:
-                yield from NativeFile(commit, file).damage()
+                return super().fill(requests)
+            except UNREADABLE:
+                # A file that has just failed is passed over from now on, so another try may succeed.
+                if len(self.copies.copies) == 1 or len(self.copies.problems()) == known:
+                    raise
+
+    def gaps(self) -> coverage.Gaps:
+        """The tensors of which only lost ranks wrote some values."""
+        if not self.lost_ranks:
+            return coverage.Gaps([], [], [])
+        return coverage.find_gaps(self.indexes.layout, self.copies.present)
+
+    def damage(self) -> Iterator[Damage]:
+        is_layout_sound = True
+        for copy in self.copies.copies:
+            if copy.commit().files is None:  # A peer copy has no layout of its own.
+                for damage in _damage_in(copy, None):
+                    is_layout_sound = False
+                    yield damage
+            for writer in sorted(copy.writers):
+                yield from _damage_in(copy, writer)
+        if self.lost_ranks and is_layout_sound:
+            gaps = self.gaps()
+            components = [name for name in self.components if self._has_lost_tree(name)]
+            if tensors := [*gaps.shared, *gaps.per_rank]:
+                yield Damage(self.path, str(self.indexes.incomplete("values of some tensors")), tuple(tensors))
+            elif components:
+                yield Damage(self.path, str(self.indexes.incomplete(f"values of {shorten(components)}")))
 
     def _merged(self, component: str, rank: int | None) -> Any:
         """A component's tree as `rank` saved it, joined with the parts of models that only other ranks had."""
         root = self.commit.root
         holders = root.components[component]
+        alike = root.alike.get(component, holders)
+        if rank in self.lost_ranks:
+            raise self.indexes.incomplete(f"the values of rank {rank}")
         trees = []
-        own_holder = None
-        if rank is not None and rank in root.indexes:
+        own = None
+        if rank is not None and rank in self.copies.present:
             own_holder = holder_for(holders, rank)
-            if own_holder is not None and own_holder in root.indexes:
+            if own_holder is not None and own_holder in self.copies.present:
+                own = holder_for(alike, rank)
                 trees.append(self._variant(component, own_holder, rank, is_own=True))
                 if not self._has_joined_parts(component, own_holder):
                     return trees[0]  # No other index needs to be read.
         seen_own = bool(trees)
-        for holder in dict.fromkeys(holder_for(holders, other) for other in root.indexes):
-            if holder is not None and holder in root.indexes and holder != own_holder:
-                trees.append(self._variant(component, holder, holder, is_own=False))
-        if not trees:
-            raise CheckpointNotFoundError(f"{self.path} is one node's folder, and {component} is in another's.")
+        others = [variant for name, variant in self._variants(component).items() if name != own]
+        trees += [self._variant(component, holder, first, is_own=False) for first, holder in others]
+        if not trees or (not seen_own and any(f"{name}/".startswith(f"{component}/") for name in self.gaps().absent)):
+            raise self.indexes.incomplete(f"some or all of {component}")
         try:
-            return merge(trees, seen_own)
+            merged = merge(trees, seen_own)
         except tree_codec.MALFORMED as error:
             raise schema.corrupt(self.path, f"has a malformed tree for {component} ({error!r})") from None
+        if len(others) == 1 and not seen_own and self._has_lost_tree(component):
+            [(_, holder)] = others
+            if not isinstance(merged, PerRank) and not self._has_joined_parts(component, holder):
+                return PerRank(merged)  # There is nothing left to compare it with, but it is known to have differed.
+        return merged
+
+    def _variants(self, component: str) -> dict[int, tuple[int, int]]:
+        """For each distinct tree that is at hand, the first rank that had it and its nearest holder."""
+        root = self.commit.root
+        holders = root.components[component]
+        alike = root.alike.get(component, holders)
+        nearest: dict[int | None, int] = {}
+        for copy in self.copies.copies:
+            for rank in sorted(copy.node):
+                if (holder := holder_for(holders, rank)) in self.copies.present:
+                    nearest.setdefault(holder_for(alike, rank), holder)
+        variants: dict[int, tuple[int, int]] = {}
+        for rank in self.copies.present:
+            if (name := holder_for(alike, rank)) is not None and name in nearest:
+                variants.setdefault(name, (rank, nearest[name]))
+        return variants
+
+    def _has_lost_tree(self, component: str) -> bool:
+        """Whether a lost rank is known to have had a tree that no other rank had."""
+        alike = self.commit.root.alike.get(component)
+        if alike is None:
+            return False
+        lost = {holder_for(alike, rank) for rank in self.lost_ranks} - {None}
+        return bool(lost.difference(holder_for(alike, rank) for rank in self.copies.present))
 
     def _has_joined_parts(self, component: str, holder: int) -> bool:
         """Whether the tree may hold a model or an optimizer. Searching its text is much quicker than walking it."""
@@ -165,6 +227,22 @@ class NativeSource(Source):
             return tree_codec.decode(msgspec.json.decode(text), DECODERS | more)
         except (*tree_codec.MALFORMED, msgspec.DecodeError, RuntimeError) as error:
             raise schema.corrupt(self.path, f"has a malformed tree ({error!r})") from None
+
+
+def _damage_in(copy: Copy, writer: int | None) -> Iterator[Damage]:
+    """Reads every byte of one rank's part in a copy, or for None its layout."""
+    commit = copy.commit()
+    files = []
+    try:
+        if writer is None:
+            checked_reads.read_layout(commit)
+        else:
+            files = [NativeFile(copy, file) for file in checked_reads.read_index(commit, writer).files]
+    except CorruptCheckpointError as error:
+        yield Damage(commit.folder.path_of(schema.index_name(commit.root.attempt, writer)), str(error))
+    for file in files:
+        if file.was_copied:
+            yield from file.damage()
 
 
 def _is_bytes(value: object) -> bool:

@@ -30,8 +30,10 @@ _ATTEMPT = "[0-9a-f]{12}"
 _DATA_FILE = rf"[A-Za-z0-9_]+-({_ATTEMPT})-\d+-\d+\.(?:safetensors|compressed)"
 _OUR_FILE = re.compile(
     rf"{_DATA_FILE}|index-({_ATTEMPT})-(?:\d+|layout)\.json|replaced-({_ATTEMPT})\.json|probe-({_ATTEMPT})-\d+"
-    rf"|plain-({_ATTEMPT})\.json"
+    rf"|plain-({_ATTEMPT})\.json|peer-({_ATTEMPT})-\d+\.json"
 )
+_WRITERS_FILE = re.compile(rf"[A-Za-z0-9_]+-{_ATTEMPT}-(\d+)(?:\.json|-\d+\.(?:safetensors|compressed))")
+_NODE_FOLDER = re.compile(r"node-\d+")
 _BESIDE_WHOLE = "-partial"
 _STEP_FOLDER = re.compile(rf"step-(\d{{8,}})(?:{_BESIDE_WHOLE})?|checkpoint-(\d{{1,30}})")
 
@@ -73,6 +75,20 @@ class Root(Struct, frozen=True, kw_only=True):
     ancestors: dict[str, Count] = {}
     revision: Count = 0  # how often this root has been rewritten, as for new metrics
     non_finite: tuple[str, ...] = ()  # some of the parameters that hold NaN or infinity
+    # With several nodes, what `components` would be in a shared folder. It tells which nodes have the same tree.
+    alike: dict[str, Holders] = {}
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether other nodes wrote parts of this checkpoint, under roots of their own."""
+        return len(self.indexes) < self.world_size
+
+
+class PeerCopy(Struct, frozen=True):
+    """What a node writes down about its copy of a part from another node."""
+
+    files: frozenset[str]  # the data files that it has copied. It holds the tensors of the others itself.
+    root: str  # the other node's root
 
 
 class Chunk(Struct, frozen=True, array_like=True, gc=False):
@@ -194,6 +210,33 @@ def is_plain_list(file_name: str) -> bool:
     return file_name == plain_list_name(attempt_of(file_name) or "?")
 
 
+def peer_name(attempt: str, writer: int) -> str:
+    """The name of the `PeerCopy` of a rank's part."""
+    return f"peer-{attempt}-{writer}.json"
+
+
+def peer_of(file_name: str) -> int | None:
+    """The rank whose part a `PeerCopy` of that name describes, or None if the file is anything else."""
+    if file_name.startswith("peer-") and file_name.endswith(".json"):
+        return writer_of(file_name)
+    return None
+
+
+def writer_of(file_name: str) -> int | None:
+    """The rank whose part a file belongs to, if it belongs to one."""
+    match = _WRITERS_FILE.fullmatch(file_name)
+    return int(match[1]) if match else None
+
+
+def node_folder(leader: int) -> str:
+    """The name of a node's folder in a mirror."""
+    return f"node-{leader}"
+
+
+def is_node_folder(folder_name: str) -> bool:
+    return _NODE_FOLDER.fullmatch(folder_name) is not None
+
+
 def probe_name(attempt: str, rank: int) -> str:
     """An empty file by which ranks learn whether they share a folder. One that a kill leaves behind is debris."""
     return f"probe-{attempt}-{rank}"
@@ -296,7 +339,7 @@ def _is_flipped_version(data: bytes, version: int) -> bool:
 
 
 def _is_consistent(root: Root) -> bool:
-    holder_lists = [holders for holders in root.components.values() if isinstance(holders, list)]
+    holder_lists = [each for each in (*root.components.values(), *root.alike.values()) if isinstance(each, list)]
     spelled_metrics = [value for value in root.metrics.values() if isinstance(value, str)]
     return (
         all(len(holders) == root.world_size for holders in holder_lists)

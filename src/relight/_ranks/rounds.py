@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from relight._base import errors, processes
+from relight._base import errors
 from relight._base.errors import CheckpointError
 from relight._ranks.channel import Channel
 from relight._ranks.wording import EVERY_RANK_MUST_CALL, describe_absence, name_ranks
@@ -179,15 +179,26 @@ class Round:
     def _fail_if_neighbour_died(self, waited: float) -> Outcome | None:
         if waited <= _SECONDS_BEFORE_SUSPICION:
             return None
-        dead = [rank for rank, identity in self.channel.neighbours.items() if processes.has_ended(identity)]
+        dead = list(filter(self.channel.has_ended, self.channel.neighbours))
         # The round can do without a rank that has reported, except for rank 0, which still has to reply.
         needed = [rank for rank in dead if rank == 0 or not self._has_reported(rank)]
         if not needed:
-            return None
+            return self._fail_if_host_died()
         message = f"Could not {self.purpose}, because the process of {name_ranks(needed)} has ended."
         if self.number == 0:
             # The process may have ended normally, in a script that makes this call on some ranks only.
             message += f" There was no word from {name_ranks(self._absent_ranks() or needed)}. {EVERY_RANK_MUST_CALL}"
+        return self._fail(message, absent=[])
+
+    def _fail_if_host_died(self) -> Outcome | None:
+        # Even a neighbour that has reported counts. Nobody is left to watch the other ranks of its host.
+        silent = list(filter(self.channel.has_gone_silent, self.channel.neighbours))
+        if not silent:
+            return None
+        message = (
+            f"Could not {self.purpose}, because {name_ranks(silent)} can no longer be reached: the process has ended, "
+            "or its host or the network is down. Restart the job; it resumes from the last checkpoint."
+        )
         return self._fail(message, absent=[])
 
     def _give_up(self) -> Outcome:

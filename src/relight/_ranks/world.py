@@ -126,6 +126,9 @@ class World:
             self._channel.missed.add(purpose)
             raise
         self._channel.missed.clear()
+        with contextlib.suppress(dist.DistError):  # If the store is lost, the next round says so.
+            for rank in self._channel.neighbours:
+                self.watch(rank)
         if not self._farewell_key:
             # The key of the world's first meeting is known to every rank, and belongs to no other world.
             self._farewell_key = f"{meeting.key}/farewell"
@@ -145,6 +148,23 @@ class World:
     def store(self) -> group_stores.Store:
         """The store that the ranks share. Don't ask a world of one for it."""
         return self._channel.store
+
+    def poll(self, timeout: float | None = None) -> Iterator[float]:
+        """Yields the seconds waited so far, with pauses that spare the store, until the timeout has passed."""
+        return self._channel.poll(min(timeout or self.timeout, self.timeout))
+
+    def pause_after(self, waited: float) -> float:
+        return self._channel.pause_after(waited)
+
+    def watch(self, rank: int) -> None:
+        """Lets `has_died` answer for `rank`. A rank always watches its two neighbours."""
+        self._channel.watch(rank)
+
+    def has_died(self, rank: int) -> bool:
+        return self._channel.has_ended(rank) or self._channel.has_gone_silent(rank)
+
+    def has_dead_neighbour(self) -> bool:
+        return any(map(self.has_died, self._channel.neighbours))
 
     @contextlib.contextmanager
     def reaching_store(self) -> Iterator[None]:
@@ -292,7 +312,7 @@ class Meeting:
         if self.world.size == 1:
             return
         if isinstance(error, shared):
-            failure = RoundFailure(_public_class_name(error), sendable_text(error))
+            failure = RoundFailure(public_class_name(error), sendable_text(error))
         else:
             cause = describe_failure(self.world.rank, error)
             failure = RoundFailure("RankError", f"Could not {self.purpose}, because {cause}")
@@ -373,6 +393,6 @@ def as_process_group(group: Any) -> dist.ProcessGroup:
     return group
 
 
-def _public_class_name(error: BaseException) -> str:
+def public_class_name(error: BaseException) -> str:
     """Returns the name of the error's nearest class that another rank can look up in `errors`."""
     return next(cls.__name__ for cls in type(error).__mro__ if hasattr(errors, cls.__name__))

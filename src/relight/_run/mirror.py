@@ -18,6 +18,7 @@ from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
 from relight._native.copier import Copier
 from relight._run import retention
+from relight._run.common_step import CommonStep
 from relight._run.place import Place
 from relight._run.run_view import ANYWHERE, RunView
 from relight._storage.lock_owner import is_locked_since
@@ -45,6 +46,7 @@ class Mirror:
         self._task: Task | None = None
         self._newest_expected = 0  # a sequence number
         self._resumed_at = 0.0
+        self._common: CommonStep | None = None
 
         self._mutex = threading.Lock()
         self._is_running = False
@@ -53,11 +55,17 @@ class Mirror:
 
         self._copier = Copier(links)
         self._failed: set[str] = set()  # attempts
+        self._reported: set[str] = set()
         self._damaged: set[str] = set()
+        self._has_spared = False  # whether pruning has passed over a checkpoint that other nodes count on
         self._error: CheckpointError | None = None
 
-    def expect_up_to(self, sequence: int) -> None:
-        """Says how far the run had come at its resume. Another's later commit in the mirror is never touched."""
+    def go_on(self, sequence: int, common: CommonStep | None) -> None:
+        """Says how far the run had come at its resume. Another's later commit in the mirror is never touched.
+
+        With several nodes, `common` says what to copy first and what to keep, so that they have a step in common.
+        """
+        self._common = common
         self._newest_expected = sequence
         self._resumed_at = time.time()
 
@@ -70,10 +78,13 @@ class Mirror:
             self.place.open(self._refuse_another_run)
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[str | None]:
-        """Keeps another copy from starting inside the `with`. It yields the attempt that is being copied, if any."""
+    def paused(self) -> Iterator[frozenset[str]]:
+        """Keeps another copy from starting inside the `with`. It yields the attempts that it can't do without."""
         with self._mutex:
-            yield self._copying
+            needed = [self._copying]
+            if self._common and self._common.goal in {each.root.attempt for each in self._view.lacking(MIRROR)}:
+                needed.append(self._common.goal)
+            yield frozenset(filter(None, needed))
 
     def wake(self) -> None:
         """Has the mirror's thread look for checkpoints to copy, and returns at once."""
@@ -102,6 +113,11 @@ class Mirror:
             kind = RunConflictError if isinstance(error, RunConflictError) else StorageError
             raise kind(f"The mirror {self.place.folder} is behind the run's own folder: {error}") from error
 
+    def prune_spared(self) -> None:
+        """After `drain`, prunes what was kept only for the other nodes' sake, unless they still count on it."""
+        if self._has_spared:
+            self._tidy({commit.root.attempt for commit in self._view.stored(LOCAL)})
+
     def _refuse_another_run(self, found: Scan) -> None:
         for commit in found.commits:
             if commit.root.sequence > self._newest_expected and not self._view.stands(commit):
@@ -115,6 +131,8 @@ class Mirror:
                     self._catch_up()
                 except CheckpointError as error:
                     self._error = error
+                    if self._common and self._common.last:
+                        self._common.give_up(self._common.last)
                     self._warn(f"Could not copy to the mirror {self.place.folder}: {error}")
         except BaseException:
             with self._mutex:
@@ -149,16 +167,19 @@ class Mirror:
         self._tidy(local_attempts)
 
     def _wanted(self) -> list[Commit]:
-        """What to copy: whole checkpoints before partial ones, the newest first, and those that have failed last."""
+        """What to copy: the nodes' goal, whole checkpoints before partial ones, newest first, and failed ones last."""
         unwanted = {commit.root.attempt for commit in retention.judge(self._view, ANYWHERE, self._policies).unwanted}
         condemned = {attempt for _, attempt in self.place.ledger.condemned}
-        skipped = unwanted | condemned | self._damaged
+        goal = self._common.goal if self._common else None
+        skipped = (unwanted - {goal}) | condemned | self._damaged
         wanted = [commit for commit in self._view.lacking(MIRROR) if commit.root.attempt not in skipped]
-        wanted.sort(key=lambda commit: (not commit.root.partial, commit.order()), reverse=True)
+        wanted.sort(key=lambda each: (each.root.attempt == goal, not each.root.partial, each.order()), reverse=True)
         return wanted[:1] + sorted(wanted[1:], key=lambda commit: commit.root.attempt in self._failed)
 
     def _note_failure(self, commit: Commit, error: CheckpointError, is_newest: bool) -> None:
         attempt = commit.root.attempt
+        if self._common:
+            self._common.give_up(attempt)
         if is_newest:
             self._error = error
         elif isinstance(error, CorruptCheckpointError):
@@ -169,7 +190,8 @@ class Mirror:
 
     def _tidy(self, spared: set[str]) -> None:
         with contextlib.suppress(CheckpointWarning):  # A filter may have made it an error, which nobody would catch.
-            self.place.tidy(self._policies, spared=spared)
+            kept = self._common.kept if self._common else frozenset()
+            self._has_spared = self.place.tidy(self._policies, in_use=kept, spared=spared | kept)
 
     def _warn(self, message: str) -> None:
         with contextlib.suppress(CheckpointWarning):
@@ -198,13 +220,19 @@ class Mirror:
 
     def _copy(self, commit: Commit, local_attempts: set[str]) -> None:
         name = commit.folder.name
+        attempt = commit.root.attempt
         folder = self.place.folder_for(
             schema.step_of(name) or 0, commit.root.partial, schema.is_beside_whole(name), schema.is_trainer_folder(name)
         )
-        self.place.prepare(folder, commit.root.attempt, spared=local_attempts)
+        self.place.prepare(folder, attempt, spared=local_attempts)
         try:
             self._copier.copy_files(commit, folder)
+            if self._common:
+                commits.keep_replaced_root(folder)
             self.place.committed(commits.publish_as_owner(folder, commit.root, self.place.check))
         except BaseException:
             self.place.failed(folder)
             raise
+        if self._common and attempt not in self._reported:
+            self._reported.add(attempt)
+            self._common.report(attempt)

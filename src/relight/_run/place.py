@@ -180,19 +180,19 @@ class Place:
         self,
         policies: Sequence[retention.Policy] | None,
         *,
-        in_use: str | None = None,
+        in_use: Collection[str] = (),
         spared: Collection[str] = (),
         spare_replaced: bool = False,
     ) -> bool:
         """Prunes and clears debris, after a commit. What can't be deleted gives a warning.
 
         Args:
-            in_use: An attempt that is being read, and must stay for now.
+            in_use: Attempts that must stay for now, because they are being read or other nodes count on them.
             spared: Attempts whose files are no debris, because they are yet to be copied here.
             spare_replaced: Whether other nodes may still depend on checkpoints that were replaced here.
 
         Returns:
-            Whether `in_use` would have been pruned.
+            Whether any of `in_use` would have been pruned.
         """
         with self._mutex:
             unwanted: list[Commit] = []
@@ -202,7 +202,7 @@ class Place:
                 unwanted = self._unwanted(policies)
                 held = self._held(claims) if unwanted else set()
                 unwanted = [commit for commit in unwanted if commit.folder.name not in held] + self._condemned
-                going = [commit for commit in unwanted if commit.root.attempt != in_use]
+                going = [commit for commit in unwanted if commit.root.attempt not in in_use]
                 spared = {*spared, *(claim.attempt for claim in claims)}
                 names = [*self._rootless, *itertools.islice(self._unswept, _SWEEPS_PER_SAVE)]
                 failures = self._delete(names, unwanted=going, spared=spared, spare_replaced=spare_replaced)
@@ -210,7 +210,7 @@ class Place:
                 self._is_stale = True
                 failures = {"": error}
             self._warn_of(failures)
-            return any(commit.root.attempt == in_use for commit in unwanted)
+            return any(commit.root.attempt in in_use for commit in unwanted)
 
     def _held(self, claims: Sequence[Claim]) -> set[str]:
         if not claims:

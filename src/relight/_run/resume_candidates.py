@@ -3,28 +3,40 @@
 These are pure functions. Throughout, a node goes by the rank of its leader.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from relight._base.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from relight._base.text import shorten
-from relight._native import schema
+from relight._native import parts, schema
 from relight._native.commits import Commit
 from relight._native.lineage import Lineage
+from relight._ranks.wording import name_ranks
+
+_MORE_COPIES = "A higher copies= lets a run lose more nodes."
 
 
 class RootLocation(NamedTuple):
-    """Where a checkpoint's root is on a node. The nearest place sorts first."""
+    """Where a root is."""
 
-    place: int
-    folder: str
+    place: int  # The places are numbered from the nearest.
+    leader: int  # of the node that has it
+    path: tuple[str, ...]  # from the place's folder to the root's
     name: str
 
 
+class Portion(NamedTuple):
+    """A root, and whose parts lie beside it. In a checkpoint that one node wrote, both lists are left empty."""
+
+    location: RootLocation
+    node: tuple[int, ...]  # the ranks that the root lists
+    writers: tuple[int, ...]  # those of them whose parts are there
+
+
 class Held(NamedTuple):
-    """What rank 0 needs to know about one copy of a checkpoint. They sort in the order of commits."""
+    """What rank 0 needs to know about one root. They sort in the order of commits."""
 
     sequence: int
     time: float
@@ -33,13 +45,18 @@ class Held(NamedTuple):
     step: int | None
     partial: bool
     is_healthy: bool
-    location: RootLocation
+    is_durable: bool
+    world_size: int
+    portion: Portion
 
     @classmethod
-    def of(cls, commit: Commit, place: int) -> "Held":
+    def of(cls, commit: Commit, location: RootLocation, is_durable: bool) -> "Held":
         root = commit.root
-        location = RootLocation(place, commit.folder.name, commit.name)
-        return cls(*commit.order(), root.attempt, root.start, root.step, root.partial, not root.non_finite, location)
+        portion = Portion(location, (), ())
+        if root.spans_nodes:
+            portion = Portion(location, tuple(root.indexes), tuple(commit.writers))
+        marks = (*commit.order(), root.attempt, root.start)
+        return cls(*marks, root.step, root.partial, not root.non_finite, is_durable, root.world_size, portion)
 
     def is_excluded_by(self, lineage: Lineage) -> bool:
         return lineage.excludes(self.attempt, self.start, self.sequence)
@@ -60,50 +77,95 @@ class Holdings(msgspec.Struct):
     lineage: Lineage
     unreadable: dict[str, str]
     rootless: dict[str, int]
-    is_complete: bool
-    has_rival: bool
+    is_complete: bool = True
+    has_rival: bool = False
 
 
 class Candidate(NamedTuple):
-    """A checkpoint to try, and where each node should read it from."""
+    """A checkpoint to try, and everywhere that some of its parts are."""
 
     attempt: str
-    locations: dict[int, RootLocation]
+    step: int | None
+    order: tuple[int, float]
+    is_durable: bool
+    world_size: int
+    portions: list[Portion]
+
+    def lost_ranks(self, places: Container[int] | None = None) -> list[int]:
+        """The ranks whose parts are nowhere, or in none of these places."""
+        portions = [each for each in self.portions if places is None or each.location.place in places]
+        if any(not portion.node for portion in portions):
+            return []
+        return parts.lost_ranks(self.world_size, ((portion.node, portion.writers) for portion in portions))
+
+
+class Start(msgspec.Struct):
+    """What every rank has to know to go on with a run.
+
+    Attributes:
+        incomplete: The attempts that lack some rank's part, and so can't stand in for a checkpoint that is pruned.
+        whole_on_nodes: The newest attempt that has all of its parts in the run's folders.
+        whole_in_mirror: The newest that has them in the mirror.
+    """
+
+    lineage: Lineage
+    incomplete: frozenset[str] = frozenset()
+    whole_on_nodes: str | None = None
+    whole_in_mirror: str | None = None
 
 
 def candidates(by_node: Mapping[int, Holdings], step: int | None, where: str) -> list[Candidate]:
-    """The checkpoints that every node has: the newest first, and a local copy before the mirror's.
+    """The checkpoints to try, newest first.
 
+    Those that lack some rank's part come last. They can be restored if other nodes held replicas, but not exactly.
     The list is empty only for a new run. If there is a run but nothing to resume from, this raises.
     """
     if step is None:
-        lineage = _newest_lineage(by_node)
-        wanted = [held for held in _all_held(by_node) if not held.partial and not held.is_excluded_by(lineage)]
+        wanted = _standing(by_node, _newest_lineage(by_node))
     else:
         wanted = [held for held in _all_held(by_node) if held.step == step]
-    wanted.sort(key=lambda held: (not held.partial, held.sequence, held.time), reverse=True)
-
-    copies: dict[str, dict[int, list[RootLocation]]] = {held.attempt: {} for held in wanted}
-    for node, holdings in by_node.items():
-        for held in holdings.held:
-            if held.attempt in copies:
-                copies[held.attempt].setdefault(node, []).append(held.location)
-
-    found = []
-    for attempt, on_nodes in copies.items():
-        if len(on_nodes) == len(by_node):
-            for turn in range(max(map(len, on_nodes.values()))):
-                # A node with fewer copies than another reads its last one again.
-                locations = {node: sorted(own)[min(turn, len(own) - 1)] for node, own in on_nodes.items()}
-                found.append(Candidate(attempt, locations))
+    found = sorted(_group(wanted), key=lambda candidate: bool(candidate.lost_ranks()))
     if not found:
-        _refuse_to_start_afresh(by_node, bool(wanted), step, where)
+        refuse_to_start_afresh(by_node, [], step, where)
     return found
+
+
+def start_with(by_node: Mapping[int, Holdings], lineage: Lineage, folder_place: int) -> Start:
+    """The start that follows `lineage`. `folder_place` is the number of the run's folder, and the mirror's is next."""
+    durable = _group([held for held in _standing(by_node, lineage) if held.is_durable])
+
+    def newest_in(place: int) -> str | None:
+        return next((each.attempt for each in durable if not each.lost_ranks([place])), None)
+
+    incomplete = frozenset(each.attempt for each in durable if each.lost_ranks())
+    return Start(lineage, incomplete, newest_in(folder_place), newest_in(folder_place + 1))
+
+
+def why_not_newest(tried: Sequence[Candidate], resumed: Candidate | None) -> tuple[str, bool] | None:
+    """Says why a newer checkpoint that lacks parts was passed over, and whether that is worth a warning.
+
+    It isn't if the one before it is whole in the same place, as after any kill in the middle of a save.
+    """
+    newer = [each for each in tried if (resumed is None or each.order > resumed.order) and each.lost_ranks()]
+    newer = [each for each in newer if resumed is None or each.attempt != resumed.attempt]
+    if not newer:
+        return None
+    newest = max(newer, key=lambda candidate: candidate.order)
+    kind = "checkpoint" if newest.is_durable else "snapshot in memory"
+    cause = f"The {kind} of step {newest.step} lacks what {name_ranks(newest.lost_ranks())} wrote"
+    if resumed is None:
+        return f"{cause}, and there is no durable checkpoint, so the run starts afresh. {_MORE_COPIES}", True
+    nearest = min(portion.location.place for portion in newest.portions)
+    if not resumed.lost_ranks(range(nearest + 1)):
+        return f"{cause}, as after a kill while saving, so the run goes on from step {resumed.step}.", False
+    outcome = f"the run goes back to the {'durable checkpoint' if resumed.is_durable else 'snapshot'} of step"
+    return f"{cause}: too many nodes have been lost. So {outcome} {resumed.step}. {_MORE_COPIES}", True
 
 
 def check_rootless(by_node: Mapping[int, Holdings], where: str, error: type[CheckpointError]) -> str | None:
     """Judges step folders in a run that has no root at all. Returns a warning for one, and raises for several."""
-    if any(holdings.held or holdings.unreadable for holdings in by_node.values()):
+    has_damaged = any(holdings.unreadable for holdings in by_node.values())
+    if has_damaged or any(held.is_durable for held in _all_held(by_node)):
         return None
     rootless = {path: step for holdings in by_node.values() for path, step in holdings.rootless.items()}
     if len(set(rootless.values())) > 1:
@@ -162,16 +224,16 @@ def lineage_after(by_node: Mapping[int, Holdings], resumed: schema.Root, rolled_
 
 def fresh_lineage(by_node: Mapping[int, Holdings]) -> Lineage:
     """The lineage of a start that has nothing to resume from. Any partial checkpoints still belong to the run."""
-    ancestors = {held.start: held.sequence for held in sorted(_all_held(by_node), key=lambda held: held.sequence)}
-    return Lineage(schema.new_attempt(), ancestors)
+    every_held = sorted(_all_held(by_node), key=lambda held: held.sequence)
+    ancestors = {held.start: held.sequence for held in every_held if held.partial}
+    return Lineage(schema.new_attempt(), ancestors, frozenset(held.attempt for held in every_held if not held.partial))
 
 
 def advice_on_health(by_node: Mapping[int, Holdings], resumed: schema.Root, lineage: Lineage) -> str | None:
     """What to tell the user who has resumed from a checkpoint with non-finite parameters."""
     if not resumed.non_finite:
         return None
-    whole = [held for held in _all_held(by_node) if not held.partial and not held.is_excluded_by(lineage)]
-    healthy = max((held for held in whole if held.is_healthy), default=None)
+    healthy = max((held for held in _standing(by_node, lineage) if held.is_healthy), default=None)
     return non_finite_warning(resumed, healthy.step if healthy else None)
 
 
@@ -189,6 +251,21 @@ def _all_held(by_node: Mapping[int, Holdings]) -> list[Held]:
     return [held for holdings in by_node.values() for held in holdings.held]
 
 
+def _standing(by_node: Mapping[int, Holdings], lineage: Lineage) -> list[Held]:
+    return [held for held in _all_held(by_node) if not held.partial and not held.is_excluded_by(lineage)]
+
+
+def _group(roots: Sequence[Held]) -> list[Candidate]:
+    """A candidate for each attempt: whole ones before partial ones, and the newest first."""
+    found: dict[str, Candidate] = {}
+    for held in sorted(roots, key=lambda held: (not held.partial, held.sequence, held.time), reverse=True):
+        if held.attempt not in found:
+            order = (held.sequence, held.time)
+            found[held.attempt] = Candidate(held.attempt, held.step, order, held.is_durable, held.world_size, [])
+        found[held.attempt].portions.append(held.portion)
+    return list(found.values())
+
+
 def _newest_lineage(by_node: Mapping[int, Holdings]) -> Lineage:
     nodes = [holdings for holdings in by_node.values() if holdings.held]
     if not nodes:
@@ -196,17 +273,21 @@ def _newest_lineage(by_node: Mapping[int, Holdings]) -> Lineage:
     return max(nodes, key=lambda holdings: max(held[:2] for held in holdings.held)).lineage
 
 
-def _refuse_to_start_afresh(by_node: Mapping[int, Holdings], is_on_some: bool, step: int | None, where: str) -> None:
-    """Raises unless the run is really new."""
+def refuse_to_start_afresh(
+    by_node: Mapping[int, Holdings], incomplete: Sequence[Candidate], step: int | None, where: str
+) -> None:
+    """Raises unless the run has nothing durable to go on from. The `incomplete` candidates can't be restored."""
     damaged = {path: problem for holdings in by_node.values() for path, problem in holdings.unreadable.items()}
     if step is not None:
         damaged = {path: problem for path, problem in damaged.items() if schema.step_of(path.split("/")[-1]) == step}
     if damaged:
         raise all_corrupt(where, list(damaged.values()))
-    if is_on_some:
+    if lacking := next((each for each in incomplete if each.is_durable or step is not None), None):
         raise CheckpointNotFoundError(
-            f"No checkpoint in {where} is on every node. Copy a step's folder to the nodes that lack it, or empty the "
-            "folders to start again."
+            f"No checkpoint of {where} has all of its parts, though they were looked for on every node and in any "
+            f"mirror. Step {lacking.step} lacks what {name_ranks(lacking.lost_ranks())} wrote. Bring back the node "
+            "that has it, under any rank, or empty the folders to start again. With copies=2 or a mirror, a run "
+            "survives the loss of a node."
         )
     every_held = _all_held(by_node)
     if step is not None:
@@ -214,5 +295,5 @@ def _refuse_to_start_afresh(by_node: Mapping[int, Holdings], is_on_some: bool, s
         raise CheckpointNotFoundError(
             f"{where} has no checkpoint of step {step}. Its steps, from the last, are: {shorten(steps, 10) or 'none'}."
         )
-    if any(not held.partial for held in every_held):
+    if any(held.is_durable and not held.partial for held in every_held):
         raise CheckpointNotFoundError(f"{where} has only checkpoints that were set aside. Pass step= to take one.")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,17 +14,21 @@ from relight._api.broadcast import broadcast_source
 from relight._api.checkpoint import StorageOptions
 from relight._api.restore import restore_from
 from relight._base.errors import CheckpointWarning, CorruptCheckpointError
-from relight._native.lineage import Lineage
 from relight._native.reader import NativeSource
+from relight._ranks.wording import sendable_text
 from relight._ranks.world import Meeting
 from relight._run import resume_candidates
-from relight._run.resume_candidates import Candidate, RootLocation
+from relight._run.fetcher import Fetcher
+from relight._run.resume_candidates import Candidate, Start
 from relight._run.run import Run
+from relight._run.sites import NearPlace, Opened
 from relight._source.source import Source
 from relight._state import restorer
 from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions
 from relight._storage import Location
+
+_NAMED_COPIES = 3  # A report names only the first few copies that have failed.
 
 
 class ResumeRequest(NamedTuple):
@@ -35,6 +39,7 @@ class ResumeRequest(NamedTuple):
     broadcast: bool
     start_from: Location | None = None
     storage_options: StorageOptions = None
+    near_places: Sequence[NearPlace] = ()  # those to prefer to the run's folder, nearest first
 
 
 class Resumed(NamedTuple):
@@ -88,54 +93,109 @@ def final_report(resumed: Resumed, config: Any, warns: bool) -> Restored:
 
 
 def _resume_own(run: Run, state: MutableMapping[str, Any], request: ResumeRequest, meeting: Meeting) -> Resumed:
-    by_node, newest = run.open(meeting)
-    untried: list[Candidate] = []  # Like `by_node`, it is filled only on rank 0.
+    opened = run.open(meeting, request.near_places)
+    by_node = opened.by_node
+    found: list[Candidate] = []  # Like `by_node`, these two are filled only on rank 0.
+    untried: list[Candidate] = []
 
     def list_candidates() -> list[str]:
         warning = resume_candidates.check_rootless(by_node, str(run), CorruptCheckpointError)
-        untried.extend(resume_candidates.candidates(by_node, request.step, str(run)))
+        found.extend(resume_candidates.candidates(by_node, request.step, str(run)))
+        untried.extend(found)
         if warning:
             warnings.warn(warning, CheckpointWarning, stacklevel=1)
         return [problem for holdings in by_node.values() for problem in holdings.unreadable.values()]
 
-    def next_locations() -> dict[int, RootLocation] | None:
-        return untried.pop(0).locations if untried else None
-
-    def decide_lineage(source: NativeSource) -> tuple[bytes, str | None]:
-        root = source.commit.root
-        lineage = resume_candidates.lineage_after(by_node, root, rolled_back=request.step is not None)
-        return msgspec.msgpack.encode(lineage), resume_candidates.advice_on_health(by_node, root, lineage)
+    def next_candidate() -> bytes | None:
+        return msgspec.msgpack.encode(untried.pop(0)) if untried else None
 
     problems = meeting.ask_first(list_candidates)
     notes = [_warn_of_corrupt(problem) for problem in problems]
-    while locations := meeting.ask_first(next_locations):
-        node = 0 if request.broadcast else run.find_leaders(meeting)[meeting.world.rank]
-        open_source = _opener(run, RootLocation(*locations[node]), meeting.world.rank)
-        try:
-            restored, source = _restore(open_source, state, request, meeting)
-        except CorruptCheckpointError as error:
-            problems.append(str(error))
-            notes.append(_warn_of_corrupt(str(error).removesuffix(restorer.PARTLY_LOADED)))
-            continue
-        lineage, advice = meeting.ask_first(lambda: decide_lineage(open_source()))  # noqa: B023 - it is called at once
-        run.adopt(newest, msgspec.msgpack.decode(lineage, type=Lineage))
-        if advice:
-            notes.append(advice)
-            if meeting.world.rank == 0:
-                warnings.warn(advice, CheckpointWarning, stacklevel=5)
-        restored.notes.extend(notes)
-        return Resumed(restored, source)
+    with Fetcher(opened.sites, meeting) as fetcher, meeting:
+        while encoded := meeting.ask_first(next_candidate):
+            if not request.broadcast:
+                run.find_leaders(meeting)  # It raises if the ranks don't see the folder that rank 0 has read.
+            candidate = msgspec.msgpack.decode(encoded, type=Candidate)
+            copies = fetcher.copies_of(candidate)
+            # It is opened on first use, so that its errors arise inside the restore.
+            open_source = functools.cache(functools.partial(NativeSource, copies))
+            if copies.lost and not meeting.ask_first(functools.partial(_has_every_tensor, open_source)):
+                continue
+            try:
+                restored, source = _restore(open_source, state, request, meeting)
+            except CorruptCheckpointError as error:
+                problems.append(str(error))
+                notes.append(_warn_of_corrupt(str(error).removesuffix(restorer.PARTLY_LOADED)))
+                continue
+            conclude = functools.partial(_conclude, opened, found, candidate, open_source, request.step is not None)
+            failed_copies = [sendable_text(problem) for problem in copies.problems()[:_NAMED_COPIES]]
+            notes += _adopt(run, opened, meeting.decide(failed_copies, conclude), meeting)
+            path = copies.nearest_sound() or restored.path
+            return Resumed(dataclasses.replace(restored, path=path, notes=restored.notes + notes), source)
 
     if problems:
         raise resume_candidates.all_corrupt(str(run), problems)
-    fresh = meeting.ask_first(lambda: msgspec.msgpack.encode(resume_candidates.fresh_lineage(by_node)))
-    run.adopt(newest, msgspec.msgpack.decode(fresh, type=Lineage))
-    return Resumed(Restored())
+    afresh = meeting.ask_first(lambda: _conclude_afresh(opened, found, request.step, str(run)))
+    return Resumed(Restored(notes=_adopt(run, opened, afresh, meeting)))
 
 
-def _opener(run: Run, location: RootLocation, rank: int) -> Callable[[], NativeSource]:
-    """A function that opens the checkpoint when it is first called, so that its errors arise inside the restore."""
-    return functools.cache(lambda: NativeSource(run.read(location, rank)))
+class _Conclusion(msgspec.Struct):
+    """What rank 0 tells all ranks at the end of a resume."""
+
+    start: Start
+    failed_copies: list[str] = []  # Every rank warns of these.
+    warnings: list[str] = []  # Rank 0 warns of these.
+    notes: list[str] = []
+
+
+def _has_every_tensor(open_source: Callable[[], NativeSource]) -> bool:
+    """Whether the nodes that are left held replicas of all that the lost ranks shared with them."""
+    try:
+        return not open_source().gaps().shared
+    except CorruptCheckpointError:
+        return True  # The restore runs into the same, and deals with it.
+
+
+def _conclude(
+    opened: Opened,
+    found: list[Candidate],
+    resumed: Candidate,
+    open_source: Callable[[], NativeSource],
+    is_rolled_back: bool,
+    failed_by_rank: list[list[str]],
+) -> bytes:
+    root = open_source().commit.root
+    lineage = resume_candidates.lineage_after(opened.by_node, root, is_rolled_back)
+    conclusion = _Conclusion(opened.start_with(lineage))
+    failed = dict.fromkeys(problem for problems in failed_by_rank for problem in problems)
+    conclusion.failed_copies = list(failed)[:_NAMED_COPIES]
+    if advice := resume_candidates.advice_on_health(opened.by_node, root, lineage):
+        conclusion.warnings.append(advice)
+    if reason := resume_candidates.why_not_newest(found, resumed):
+        text, is_grave = reason
+        (conclusion.warnings if is_grave else conclusion.notes).append(text)
+    return msgspec.msgpack.encode(conclusion)
+
+
+def _conclude_afresh(opened: Opened, found: list[Candidate], step: int | None, where: str) -> bytes:
+    resume_candidates.refuse_to_start_afresh(opened.by_node, found, step, where)
+    conclusion = _Conclusion(Start(resume_candidates.fresh_lineage(opened.by_node)))
+    if reason := resume_candidates.why_not_newest(found, None):
+        conclusion.warnings.append(reason[0])
+    return msgspec.msgpack.encode(conclusion)
+
+
+def _adopt(run: Run, opened: Opened, encoded: bytes, meeting: Meeting) -> list[str]:
+    """Collective. Has the run go on as rank 0 has concluded. Returns the notes for the report."""
+    conclusion = msgspec.msgpack.decode(encoded, type=_Conclusion)
+    run.adopt(opened.newest, conclusion.start, meeting)
+    passed_over = [
+        f"Passed over a copy that is corrupt or can't be read, and is left in place: {problem}"
+        for problem in conclusion.failed_copies
+    ]
+    for message in passed_over + (conclusion.warnings if meeting.world.rank == 0 else []):
+        warnings.warn(message, CheckpointWarning, stacklevel=6)
+    return passed_over + conclusion.warnings + conclusion.notes
 
 
 def _restore(

@@ -137,15 +137,23 @@ def judge(view: RunView, place: int, policies: Sequence[Policy] | None, ignored:
             checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.path not in ignored]
         going = _not_kept_for_their_own_sake(checkpoints, policies)
         if going:
-            kept = [checkpoints[-1], *filter(None, [newest_healthy(checkpoints)])]
-            for policy in policies:
-                if isinstance(policy, Best):
-                    kept += policy._select(checkpoints)
+            kept = _kept_by_rank(checkpoints, policies)
+            if view.incomplete:  # One that can't be restored is no reason to let another go.
+                complete = [each for each in checkpoints if commit_of(each).root.attempt not in view.incomplete]
+                kept += _kept_by_rank(complete, policies)
             kept = list(dict.fromkeys(kept))
             if going := [checkpoint for checkpoint in going if checkpoint not in kept]:
                 unwanted += going
                 witnesses += kept
     return Verdict(sorted(map(commit_of, unwanted), key=Commit.order), list(map(commit_of, witnesses)))
+
+
+def _kept_by_rank(checkpoints: list[Checkpoint], policies: Sequence[Policy]) -> list[Checkpoint]:
+    kept = [*checkpoints[-1:], *filter(None, [newest_healthy(checkpoints)])]
+    for policy in policies:
+        if isinstance(policy, Best):
+            kept += policy._select(checkpoints)
+    return kept
 
 
 def _not_kept_for_their_own_sake(checkpoints: list[Checkpoint], policies: Sequence[Policy]) -> list[Checkpoint]:

@@ -8,17 +8,20 @@ from typing import Any, NamedTuple
 import msgspec
 
 from relight._base.errors import CheckpointNotFoundError, CheckpointWarning, RunConflictError, StorageError
-from relight._native import commits, schema
+from relight._native import commits, parts, schema
 from relight._native.commits import Commit, Scan
 from relight._native.committer import Destination, Label
 from relight._native.lineage import Lineage
 from relight._native.topology import find_leaders, on_leaders
 from relight._ranks.world import Meeting
-from relight._run import resume_candidates, retention
+from relight._run import resume_candidates, retention, sites
+from relight._run.common_step import Marks
 from relight._run.mirror import LOCAL, MIRROR, Mirror
 from relight._run.place import Place
-from relight._run.resume_candidates import Held, Holdings, RootLocation
+from relight._run.resume_candidates import Holdings, Start
 from relight._run.run_view import ANYWHERE, RunView
+from relight._run.sites import NearPlace, Opened, Site
+from relight._run.spread import Spread
 from relight._storage import Folder
 
 
@@ -29,16 +32,25 @@ class _Placement(NamedTuple):
     inherited_metrics: dict[str, float]
 
 
+class _Writing(NamedTuple):
+    """The save that was reserved last."""
+
+    folder: Folder
+    attempt: str
+    is_whole: bool
+
+
 class Run:
     """The `SaveTarget` of a `Checkpointer`. Every rank has one, but only the leaders lock and change folders.
 
-    It owns the sequence number, the lineage, the `RunView`, the local `Place` and the `Mirror`. The thread that writes
-    a save calls `finish` or `abort`, and `on_commit` may call `view` and `record` from there. Any other call comes
-    after the pending save has ended, so two threads never use a `Run` at the same time.
+    It owns the sequence number, the lineage, the `RunView`, the local `Place`, the `Mirror` and the `Spread`. The
+    thread that writes a save calls `finish` or `abort`, and `on_commit` may call `view` and `record` from there. Any
+    other call comes after the pending save has ended, so two threads never use a `Run` at the same time.
 
     Args:
         policies: What to keep, or None for everything.
         each_node: Whether each node may have a folder of its own under that path.
+        copies: How many of those nodes hold each byte.
         links: Whether the mirror links files that haven't changed.
         on_commit: Called on a leader with each new checkpoint, before older ones are pruned.
     """
@@ -50,6 +62,7 @@ class Run:
         policies: Sequence[retention.Policy] | None,
         *,
         each_node: bool,
+        copies: int = 1,
         links: bool,
         on_commit: Callable[[Commit], object],
     ) -> None:
@@ -59,6 +72,7 @@ class Run:
         self._mirror_folder = mirror
         self._policies = policies
         self._each_node = each_node
+        self._copies = copies
         self._links = links
         self._on_commit = on_commit
         self._leaders: list[int] | None = None
@@ -70,8 +84,9 @@ class Run:
         self._sequence = 0  # of the last commit that this writer made, or found and took for its own past
         self._next_gap = 0
         self._is_claimed = False
-        self._writing: Folder | None = None
-        self._has_spared = False  # whether pruning has passed over a checkpoint that the mirror was copying
+        self._writing: _Writing | None = None
+        self._spread = Spread()
+        self._has_spared = False  # whether pruning has passed over a checkpoint that was still needed for copies
 
     @property
     def location(self) -> str:
@@ -80,18 +95,29 @@ class Run:
     def __str__(self) -> str:
         return str(self._folder)
 
-    def open(self, meeting: Meeting) -> tuple[dict[int, Holdings], int]:
-        """Collective. Takes the locks and reads every place. Call `adopt` next to go on with what is there.
+    def open(self, meeting: Meeting, near_places: Sequence[NearPlace] = ()) -> Opened:
+        """Collective. Takes the locks and reads every place. Call `adopt` next to go on with what is there."""
+        self._spread.drain()
+        world = meeting.world
+        leaders = self.find_leaders(meeting) if self._each_node else [0] * world.size
+        scans: list[list[Scan]] = []  # For each place that this rank has read, the folders that it has found there.
+        on_leaders(meeting, leaders, lambda: scans.extend(self._open_places(world.rank)), lambda _: None)
 
-        Returns:
-            What each node holds, by the rank of its leader, which only rank 0 gets; and the newest sequence number.
-        """
-        if self._each_node:
-            self.find_leaders(meeting)
+        near = [place.open(meeting) for place in near_places]
+        places = [*(site for site, _ in near), Site(self._folder, leaders)]
+        if self._mirror_folder:
+            places.append(Site(self._mirror_folder, leaders, may_be_shared=True))
         by_leader: dict[int, Holdings] = {}
 
         def own_holdings() -> bytes:
-            return msgspec.msgpack.encode(self._open_places(meeting.world.rank))
+            roots = [sites.with_roots_beside(found) for _, found in near]
+            roots += [[root for scan in found for root in sites.roots_in_scan(scan)] for found in scans]
+            is_complete = not scans or len(roots) == len(places)
+            roots += [[]] * (len(places) - len(roots))
+            holdings = sites.holdings_of(places, world.rank, roots, [scan for found in scans for scan in found])
+            holdings.is_complete = is_complete
+            holdings.has_rival = self._has_rival()
+            return msgspec.msgpack.encode(holdings)
 
         def summarise(answers: dict[int, bytes]) -> tuple[int, bool]:
             for leader, answer in answers.items():
@@ -99,19 +125,26 @@ class Run:
             newest = max((held.sequence for holdings in by_leader.values() for held in holdings.held), default=0)
             return newest, any(holdings.has_rival for holdings in by_leader.values())
 
-        newest, has_rival = on_leaders(meeting, self._leaders, own_holdings, summarise)
+        leading = {leader for site in places for leader in site.leaders}
+        reporters = [rank if rank in leading else 0 for rank in range(world.size)]
+        newest, has_rival = on_leaders(meeting, reporters, own_holdings, summarise)
         if has_rival:
             self._next_gap = schema.SEQUENCE_GAP
-        return by_leader, newest
+        return Opened(places, len(near), by_leader, newest)
 
-    def adopt(self, newest: int, lineage: Lineage) -> None:
-        """Takes what `open` found for this run's own past, as far as `lineage` includes it."""
+    def adopt(self, newest: int, start: Start, meeting: Meeting) -> None:
+        """Collective. Takes what `open` found for this run's own past, as far as the start's lineage includes it."""
+        self._spread.close()
+        if self._each_node:
+            leaders = self.find_leaders(meeting)
+            has_mirror = self._mirror_folder is not None
+            self._spread = Spread.begin(meeting, self._folder, leaders, self._copies, has_mirror, start)
         self._sequence = max(self._sequence, newest)
-        self._lineage = lineage
-        self._view.follow(lineage)
+        self._lineage = start.lineage
+        self._view.follow(start.lineage, start.incomplete)
         self._is_claimed = True
         if self._mirror:
-            self._mirror.expect_up_to(newest)
+            self._mirror.go_on(newest, self._spread.in_mirror)
 
     def find_leaders(self, meeting: Meeting) -> list[int]:
         """For each rank, the first rank that shares its folder. The first call is collective, and probes the folder."""
@@ -119,30 +152,32 @@ class Run:
             self._leaders = find_leaders(self._folder, meeting, self._each_node)
         return self._leaders
 
-    def read(self, location: RootLocation, rank: int) -> Commit:
-        """The checkpoint at a location that `open` gave for the node of `rank`."""
-        return commits.read_commit(self._folders_of(rank)[location.place].child(location.folder), location.name)
-
     def reserve(self, label: Label, meeting: Meeting) -> Destination:
         """Refuses a folder that holds another run, clears debris, and gives the save its folder and its number."""
         assert label.step is not None
         step = label.step
         leaders = self._claim(meeting)
 
-        def choose(answers: dict[int, Any]) -> tuple[str, str, dict[str, float]]:
+        def choose(answers: dict[int, Any]) -> tuple[str, str, dict[str, float], list[Marks]]:
             placements = {leader: _Placement(*answer) for leader, answer in answers.items()}
             # A longer name is one that some node needs, because the usual one is taken or unsafe there.
             name = max((placement.folder_name for placement in placements.values()), key=len)
-            return name, schema.new_attempt(), placements[0].inherited_metrics
+            attempt = schema.new_attempt()
+            marks = [] if label.partial else self._spread.choose_marks(attempt, lambda old: self._stays(old, name))
+            # A node that has been replaced knows nothing of the checkpoint that the others are about to replace.
+            metrics = {key: value for each in placements.values() for key, value in each.inherited_metrics.items()}
+            return name, attempt, metrics | placements[0].inherited_metrics, marks
 
-        name, attempt, metrics = on_leaders(meeting, leaders, lambda: self._propose(step, label), choose)
-        self._writing = self._folder.child(name)
+        name, attempt, metrics, marks = on_leaders(meeting, leaders, lambda: self._propose(step, label), choose)
+        self._spread.take_marks(marks)
+        folder = self._folder.child(name)
+        self._writing = _Writing(folder, attempt, is_whole=not label.partial)
         if self._place.is_open:
-            self._place.prepare(self._writing, attempt)
+            self._place.prepare(folder, attempt)
         self._sequence += 1 + self._next_gap
         self._next_gap = 0
         return Destination(
-            folder=self._writing,
+            folder=folder,
             leaders=leaders,
             ledger=self._place.ledger if self._place.is_open else None,
             attempt=attempt,
@@ -152,6 +187,8 @@ class Run:
         )
 
     def finish(self, published: Commit | None) -> None:
+        assert self._writing
+        self._spread.committed(*self._writing)
         if published:
             self._place.committed(published)
             try:
@@ -165,13 +202,25 @@ class Run:
 
     def abort(self) -> None:
         if self._writing:
-            self._place.failed(self._writing)
+            self._place.failed(self._writing.folder)
 
     def record(self, step: int, metrics: Mapping[str, float], meeting: Meeting) -> None:
         """Collective. Adds rank 0's `metrics` to the checkpoints of `step`."""
         leaders = self._claim(meeting)
         agreed = meeting.ask_first(lambda: metrics)
-        on_leaders(meeting, leaders, lambda: self._add_metrics(step, agreed), lambda _: None)
+
+        def add() -> str | None:
+            try:
+                self._add_metrics(step, agreed)
+            except CheckpointNotFoundError as error:  # A node that has been replaced lacks the older steps.
+                return str(error)
+            return None
+
+        def require_some(problems: dict[int, str | None]) -> None:
+            if all(problems.values()):
+                raise CheckpointNotFoundError(problems[0])
+
+        on_leaders(meeting, leaders, add, require_some)
 
     def record_alone(self, step: int, metrics: Mapping[str, float]) -> None:
         """Adds `metrics` without meeting the other ranks. It does nothing on a rank that isn't a leader."""
@@ -183,27 +232,34 @@ class Run:
     def view(self, rank: int) -> RunView:
         """What the places of that rank's node hold at this moment. It needs no lock."""
         folder, *mirrors = self._folders_of(rank)
-        found = [commits.scan(folder).commits]
+        found = [parts.arrived(parts.scan(folder).commits)]
         for mirror in mirrors:
             try:
-                found.append(commits.scan(mirror).commits)
+                found.append(parts.arrived(parts.scan(mirror).commits))
             except StorageError as error:
                 _warn_of_mirror(error)
         return RunView.of(found, self._lineage if self._is_claimed else None)
 
     def drain(self) -> None:
-        """Waits for the mirror to catch up, and raises if it can't."""
+        """Waits for the copies on peers and for the mirror to catch up, and raises if the mirror can't."""
+        self._spread.drain()
         if self._mirror:
             if self._is_claimed and self._place.take_in_recorded_metrics():
                 self._mirror.wake()
             self._mirror.drain()
-            if self._has_spared and self._is_claimed:
+        if self._is_claimed and self._place.is_open:
+            self._spread.settle()
+            if self._mirror:
+                self._mirror.prune_spared()
+            if self._has_spared:
                 self._prune(is_whole=False)
 
     def release(self) -> None:
         """Gives up the locks. This writer can go on later, unless another has added to the run in between."""
         self._is_claimed = False
+        spread, self._spread = self._spread, Spread()
         try:
+            spread.close()
             if self._mirror:
                 self._mirror.place.close()
         finally:
@@ -212,15 +268,15 @@ class Run:
     def _claim(self, meeting: Meeting) -> list[int]:
         """Makes sure that writing here harms no other run. Returns the leaders."""
         if not self._is_claimed:
-            by_leader, newest = self.open(meeting)
+            opened = self.open(meeting)
             try:
-                meeting.ask_first(lambda: self._refuse_another_run(by_leader, newest))
+                meeting.ask_first(lambda: self._refuse_another_run(opened.by_node, opened.newest))
             except RunConflictError:
                 self.release()
                 raise
             # Each rank has made up a name for this start, and rank 0's is the one that counts.
-            agreed = meeting.ask_first(lambda: msgspec.msgpack.encode(self._lineage))
-            self.adopt(newest, msgspec.msgpack.decode(agreed, type=Lineage))
+            agreed = meeting.ask_first(lambda: msgspec.msgpack.encode(opened.start_with(self._lineage)))
+            self.adopt(opened.newest, msgspec.msgpack.decode(agreed, type=Start), meeting)
         return self.find_leaders(meeting)
 
     def _refuse_another_run(self, by_leader: dict[int, Holdings], newest: int) -> None:
@@ -233,39 +289,37 @@ class Run:
         if warning and is_new_writer:
             warnings.warn(warning, CheckpointWarning, stacklevel=1)
 
-    def _open_places(self, rank: int) -> Holdings:
-        """Locks this node's folder and its mirror, and lists what they hold."""
+    def _open_places(self, rank: int) -> list[list[Scan]]:
+        """Locks this node's folder and its mirror, and lists what they hold. A mirror that is away is left out."""
         if commits.is_checkpoint(self._folder):
             raise RunConflictError(
                 f"{self._folder} is one checkpoint, not a run. Use relight.restore, or name its parent."
             )
-        scans = [self._place.open()]
-        places = [self._place]
+        local = self._place.open()
+        scans = [[local, *sites.scan_node_folders(local.nodes)]]  # The run's folder may once have been a mirror.
         if self._mirror_folder:
             if self._mirror is None:
                 place = Place(self._folders_of(rank)[MIRROR], MIRROR, self._view)
                 self._mirror = Mirror(place, self._view, self._policies, self._links)
-            places.append(self._mirror.place)
             try:
-                scans.append(self._open_mirror(self._mirror))
+                own = self._open_mirror(self._mirror)
+                others = sites.scan_rest_of_mirror(self._mirror_folder, own, self._leaders or [0]) if rank == 0 else []
+                scans.append([own, *others])
             except StorageError as error:
                 # An unreadable mirror must not be taken for a new run.
-                if all(commit.root.partial for commit in scans[LOCAL].current):
+                if all(commit.root.partial for commit in local.current):
                     raise
                 _warn_of_mirror(error)
+        return scans
 
-        held = [Held.of(commit, place) for place, scan in enumerate(scans) for commit in scan.commits]
-        if self._each_node:
-            held += [Held.of(old, LOCAL) for commit in scans[LOCAL].commits for old in commits.replaced_by(commit)]
-        newest = max((commit for scan in scans for commit in scan.commits), key=Commit.order, default=None)
-        rootless = [] if held else commits.with_our_files(folder for scan in scans for folder in scan.rootless)
-        return Holdings(
-            held=held,
-            lineage=Lineage.of(newest.root) if newest else Lineage(),
-            unreadable={str(folder): str(error) for scan in scans for folder, error in scan.unreadable},
-            rootless={str(folder): schema.step_of(folder.name) or 0 for folder in rootless},
-            is_complete=len(scans) == len(places),
-            has_rival=any(place.is_open and place.ledger.has_rival for place in places),
+    def _has_rival(self) -> bool:
+        places = [self._place, self._mirror.place] if self._mirror else [self._place]
+        return any(place.is_open and place.ledger.has_rival for place in places)
+
+    def _stays(self, attempt: str, overwritten: str) -> bool:
+        """Whether this node has a checkpoint, and not in the folder of that name."""
+        return any(
+            each.root.attempt == attempt and each.folder.name != overwritten for each in self._view.stored(LOCAL)
         )
 
     def _open_mirror(self, mirror: Mirror) -> Scan:
@@ -318,15 +372,19 @@ class Run:
 
     def _prune(self, is_whole: bool) -> None:
         """`is_whole` says that every node has just committed a whole checkpoint, and so needs no replaced one."""
-        with self._mirror.paused() if self._mirror else contextlib.nullcontext() as being_copied:
-            self._has_spared = self._place.tidy(self._policies, in_use=being_copied, spare_replaced=not is_whole)
+        kept = self._spread.kept_on_nodes
+        with self._mirror.paused() if self._mirror else contextlib.nullcontext(frozenset[str]()) as needed:
+            has_spared = self._place.tidy(
+                self._policies, in_use=kept | needed, spared=kept, spare_replaced=not is_whole
+            )
+            self._has_spared = has_spared
 
     def _folders_of(self, rank: int) -> list[Folder]:
         """The places of that rank's node, nearest first."""
         if self._mirror_folder is None:
             return [self._folder]
         if self._leaders and any(self._leaders):
-            return [self._folder, self._mirror_folder.child(f"node-{self._leaders[rank]}")]
+            return [self._folder, self._mirror_folder.child(schema.node_folder(self._leaders[rank]))]
         return [self._folder, self._mirror_folder]
 
 

@@ -37,6 +37,7 @@ class RunView:
 
     def __init__(self, place_count: int, lineage: Lineage) -> None:
         self.place_count = place_count
+        self.incomplete: frozenset[str] = frozenset()
         self._lineage = lineage
         self._mutex = threading.RLock()
         self._steps: dict[_StepKey, _Step] = {}
@@ -55,9 +56,10 @@ class RunView:
             view.reset(place, commits)
         return view
 
-    def follow(self, lineage: Lineage) -> None:
-        """Judges everything anew, by another lineage."""
+    def follow(self, lineage: Lineage, incomplete: frozenset[str] = frozenset()) -> None:
+        """Judges everything anew, by another lineage. The `incomplete` attempts lack what some lost node wrote."""
         with self._mutex:
+            self.incomplete = incomplete
             self._lineage = lineage
             for key in list(self._steps):
                 self._update(key)

@@ -33,7 +33,9 @@ def note_circumstances(stored: StoredState, requests: Sequence[Request], world: 
     """Notes what makes the restore inexact even if every value fits, such as another number of ranks."""
     for note in stored.source.notes:
         findings.inexact(note)
-    if stored.rank is None:
+    if stored.rank is None and stored.source.world_size == world.size:
+        findings.inexact(f"what rank {world.rank} saved is lost, so it has taken the replicas of another node")
+    elif stored.rank is None:
         saved_by = stored.source.world_size
         findings.inexact(f"saved by {saved_by} ranks and restored on {world.size}, so sums and batches differ")
     elif world.size > 1 and not all(tensor.was_held(box, world.rank) for tensor, box, _ in requests):

@@ -16,15 +16,15 @@ class StoredState:
 
     Attributes:
         source: The opened checkpoint, which also tells what its format can do.
-        rank: The rank whose saved values this one takes. It is None if the number of ranks has changed, and then
-            values that differed between ranks appear as `PerRank`.
+        rank: The rank whose saved values this one takes. It is None if the number of ranks has changed or this
+            rank's values are lost, and then values that differed between ranks appear as `PerRank`.
         renames: The user's mapping from live paths to stored ones.
     """
 
     def __init__(self, source: Source, world: World, rename: Rename) -> None:
         self.source = source
         has_same_ranks = source.world_size in (None, world.size)
-        self.rank = world.rank if has_same_ranks else None
+        self.rank = world.rank if has_same_ranks and world.rank not in getattr(source, "lost_ranks", ()) else None
         self.renames = Renames(rename)
 
     def find(self, path: str, as_outsider: bool = False) -> Any:

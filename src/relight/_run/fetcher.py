@@ -1,0 +1,81 @@
+"""Opens a checkpoint whose parts may be in any place of any node."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Self
+
+from relight._base.errors import CheckpointNotFoundError
+from relight._native import commits, schema
+from relight._native.commits import Commit
+from relight._native.copy_set import Copy, CopySet
+from relight._native.peer_files import PeerFiles
+from relight._ranks.world import Meeting
+from relight._run.resume_candidates import Candidate, Portion, RootLocation
+from relight._run.sites import Site
+from relight._storage import Folder
+
+
+class Fetcher:
+    """Serves this node's places to the other ranks for the length of a resume, and reads from theirs.
+
+    Every rank makes one between the same two rounds of the meeting. None may leave the `with` until a round has shown
+    that the others have finished reading.
+    """
+
+    def __init__(self, sites: Sequence[Site], meeting: Meeting) -> None:
+        self._sites = sites
+        self._rank = meeting.world.rank
+        self._files: PeerFiles | None = None
+        if any(any(site.leaders) for site in sites):
+            self._files = PeerFiles(meeting, "resume", [site.folder for site in sites])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._files:
+            self._files.close()
+
+    def copies_of(self, candidate: Candidate) -> CopySet:
+        """The copies of its parts, nearest first. None of them has been read yet."""
+        everyone = range(candidate.world_size)
+        copies = [
+            Copy(
+                portion.node or everyone,
+                portion.writers or everyone,
+                functools.partial(self._read_root, portion.location, candidate.attempt),
+            )
+            for portion in sorted(candidate.portions, key=self._distance)
+        ]
+        return CopySet(copies, candidate.world_size)
+
+    def _distance(self, portion: Portion) -> tuple[int, bool, bool, bool, int]:
+        """A nearer place comes first, and in a place this node. Ranks spread their reading over the other nodes."""
+        location = portion.location
+        leaders = self._sites[location.place].leaders
+        own_leader = leaders[self._rank]
+        is_peer_copy = schema.peer_of(location.name) is not None
+        lacks_own_part = bool(portion.writers) and self._rank not in portion.writers
+        nodes_on = (location.leader - own_leader) % len(leaders)
+        return location.place, location.leader != own_leader, is_peer_copy, lacks_own_part, nodes_on
+
+    def _read_root(self, location: RootLocation, attempt: str) -> Commit:
+        site = self._sites[location.place]
+        if site.leaders[self._rank] == location.leader:
+            return _read_below(site.folder, location, attempt)
+        if site.may_be_shared:
+            with contextlib.suppress(CheckpointNotFoundError):
+                return _read_below(site.folder, location, attempt)
+        assert self._files
+        node = [rank for rank, leader in enumerate(site.leaders) if leader == location.leader]
+        return _read_below(self._files.folder(node[self._rank % len(node)], location.place), location, attempt)
+
+
+def _read_below(folder: Folder, location: RootLocation, attempt: str) -> Commit:
+    for name in location.path:
+        folder = folder.child(name)
+    commit = commits.read_commit(folder, location.name)
+    if commit.root.attempt != attempt:
+        raise CheckpointNotFoundError(f"{folder} was replaced while the run was resuming from it.")
+    return commit

@@ -1,0 +1,117 @@
+"""The places in which a resume looks, as the ranks share them, and what a node's leader finds in each."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Protocol
+
+from relight._base.parallel import run_each
+from relight._native import commits, parts, schema
+from relight._native.commits import Commit, Scan
+from relight._native.lineage import Lineage
+from relight._ranks.world import Meeting
+from relight._run import resume_candidates
+from relight._run.resume_candidates import Held, Holdings, RootLocation, Start
+from relight._storage import Folder
+
+
+class Site(NamedTuple):
+    """One place, such as the run's folder, on all nodes. Each place has nodes of its own.
+
+    Attributes:
+        folder: The place as this rank sees it.
+        leaders: For each rank, the first that sees the same folder.
+        is_durable: False for snapshots. If those can't be restored, the run may start afresh.
+        may_be_shared: Whether a node may see there what another node has found, as in a mirror.
+    """
+
+    folder: Folder
+    leaders: Sequence[int]
+    is_durable: bool = True
+    may_be_shared: bool = False
+
+
+class NearPlace(Protocol):
+    """A place that a resume prefers to the run's folder, such as the nodes' memory."""
+
+    def open(self, meeting: Meeting) -> tuple[Site, Sequence[Commit]]:
+        """Collective, and called once the run's folder is locked.
+
+        Returns:
+            The site, and on its leaders the checkpoints of this run that are anywhere below its folder. Peer copies
+            beside them are found by the caller. They have to stay as they are until the resume has ended.
+        """
+
+
+class Opened(NamedTuple):
+    """What the nodes have found in all places.
+
+    Attributes:
+        sites: The places, nearest first. After any near ones come the run's folder, and then its mirror.
+        folder_place: The position of the run's folder among them.
+        by_node: What each leader has found, by its rank. Only rank 0 gets this.
+        newest: The highest sequence number in it.
+    """
+
+    sites: list[Site]
+    folder_place: int
+    by_node: dict[int, Holdings]
+    newest: int
+
+    def start_with(self, lineage: Lineage) -> Start:
+        return resume_candidates.start_with(self.by_node, lineage, self.folder_place)
+
+
+def holdings_of(sites: Sequence[Site], rank: int, roots: Sequence[Sequence[Commit]], scans: Sequence[Scan]) -> Holdings:
+    """What a leader tells rank 0. `roots` has a list for each site, and `scans` are those of the durable ones."""
+    held = [
+        Held.of(
+            commit, RootLocation(place, rank, path_within(site.folder, commit.folder), commit.name), site.is_durable
+        )
+        for place, (site, found) in enumerate(zip(sites, roots, strict=True))
+        for commit in found
+    ]
+    newest = max((commit for found in roots for commit in found), key=Commit.order, default=None)
+    rootless = []
+    if not any(scan.commits for scan in scans):
+        rootless = commits.with_our_files(folder for scan in scans for folder in scan.rootless)
+    return Holdings(
+        held=held,
+        lineage=Lineage.of(newest.root) if newest else Lineage(),
+        unreadable={str(folder): str(error) for scan in scans for folder, error in scan.unreadable},
+        rootless={str(folder): schema.step_of(folder.name) or 0 for folder in rootless},
+    )
+
+
+def path_within(top: Folder, folder: Folder) -> tuple[str, ...]:
+    """The names that lead from `top` down to `folder`, which was reached from it by `child`."""
+    prefix = top.path_of("")
+    assert folder.location.startswith(prefix)
+    return tuple(folder.location.removeprefix(prefix).split("/"))
+
+
+def with_roots_beside(found: Sequence[Commit]) -> list[Commit]:
+    """Adds the replaced roots and the peer copies that lie beside a node's own roots."""
+    spanning = [commit for commit in found if commit.root.spans_nodes]
+    if not spanning:
+        return list(found)
+    more = run_each(lambda commit, _: parts.beside(commit), spanning, spanning[0].folder.threads)
+    return [*found, *(other for others in more for other in others)]
+
+
+def roots_in_scan(scan: Scan) -> list[Commit]:
+    """Every root that a scan leads to. Damage to a node's own root doesn't spoil its copies of other nodes' parts."""
+    return with_roots_beside(scan.commits) + [root for each in scan.unreadable for root in parts.roots_in(each.folder)]
+
+
+def scan_node_folders(folders: Iterable[Folder]) -> list[Scan]:
+    """Reads the `node-N` folders that no node of this job writes. Whole checkpoints there are another run's."""
+    scans = map(commits.scan, folders)
+    return [scan for scan in scans if any(commit.root.spans_nodes for commit in scan.commits)]
+
+
+def scan_rest_of_mirror(mirror: Folder, first: Scan, leaders: Sequence[int]) -> list[Scan]:
+    """Reads what jobs with other nodes have left in a mirror. `first` is the scan of the first node's own folder."""
+    if not any(leaders):
+        return scan_node_folders(first.nodes)
+    top = commits.scan(mirror)
+    written = set(map(schema.node_folder, leaders))
+    return [top, *scan_node_folders(folder for folder in top.nodes if folder.name not in written)]
