@@ -14,7 +14,7 @@ from relight._api.checkpoint import StorageOptions, open_source
 from relight._api.convert import Converted, label_of
 from relight._api.restore import per_rank_paths
 from relight._api.saver import Saver, SaveRequest
-from relight._api.side_files import CheckpointFiles, SideFiles
+from relight._api.side_files import CheckpointFiles, tree_of_files
 from relight._api.single_folder import SingleFolder
 from relight._base.boxes import Box, slabs
 from relight._base.errors import CheckpointWarning, RunConflictError, StateMismatchError, UnsupportedValueError
@@ -23,6 +23,7 @@ from relight._base.tree import Node, map_tree, walk
 from relight._native import commits
 from relight._native.stager import SaveSettings
 from relight._ranks.world import World
+from relight._source.metadata import FILES
 from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Piece, Request, StoredTensor
 from relight._storage import Location, locate
@@ -78,8 +79,11 @@ def average(
 
     last = sources[-1]
     label = label_of(last, step=last.step, epoch=last.epoch, metrics={}, partial=False)
-    files = SideFiles(CheckpointFiles(last))
-    request = SaveRequest(components=mean.contents(), label=label, is_live=False, files=files, source=mean)
+    state = mean.contents()
+    publications = {name: publication for name, publication in last.publications().items() if name in state}
+    if files := tree_of_files(CheckpointFiles(last), publications):
+        state[FILES] = files
+    request = SaveRequest(components=state, label=label, is_live=False, source=mean)
     saver = Saver(SaveSettings())
     saver.save(request, SingleFolder(folder), World(collective=False).meet("average"))
     for note in mean.notes:

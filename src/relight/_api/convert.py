@@ -16,6 +16,7 @@ from relight._api import labels, transforming
 from relight._api.checkpoint import Checkpoint, StorageOptions, open_source
 from relight._api.restore import per_rank_paths
 from relight._api.saver import Saver, SaveRequest
+from relight._api.side_files import tree_of_files
 from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointWarning
 from relight._base.memory import collector_paused
@@ -96,11 +97,14 @@ def convert(
 ) -> Converted:
     """Writes a checkpoint of any format in another format, in bounded memory. It is never collective.
 
-    The output appears atomically. What the format can't hold is in the result's `.notes`, and in a warning.
+    The output appears atomically. What the format can't hold is in the result's `.notes`, and in a warning. Side
+    files, such as a tokenizer, go along into any format that is a folder.
 
     Args:
         source: Any path that `restore` takes.
-        destination: The file, folder or URL to write.
+        destination: The file, folder or URL to write. For safetensors it is a folder if it exists as one or ends with
+            a slash, or if the source has side files or a model's config and the name has no ending such as
+            ".safetensors".
         to: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq" or "lightning".
         overwrite: Whether to replace a checkpoint of that format at `destination`.
         component: The name of the only component to write. For torch, DCP and safetensors it is then the top level.
@@ -156,7 +160,11 @@ def convert(
         raise ValueError(f"{folder} is the source, or a part of it. Name another destination")
     as_folder = bool(entry and entry.is_folder) or os.fspath(destination).endswith("/")
     opened, notes = transforming.transformed(opened, transform, dtype, options)
-    conversion = Conversion(opened, to, dataclasses.replace(options, as_folder=as_folder, existing=folder.entries()))
+    new_name = None if entry else folder.name
+    options = dataclasses.replace(
+        options, dtype=dtype, as_folder=as_folder, new_name=new_name, existing=folder.entries()
+    )
+    conversion = Conversion(opened, to, options)
     conversion.notes += notes
     is_newest_of_run = not isinstance(source, Checkpoint) and _is_inside(opened.path, locate(source, storage_options))
     if is_newest_of_run and options.step not in (None, opened.step):
@@ -196,8 +204,8 @@ def _write_ours(conversion: Conversion, folder: Folder, overwrite: bool, compres
         of_the_run = {GENERATORS: source.generators(0), GRADIENTS: source.gradients(None)}
         state |= {name: tree for name, tree in of_the_run.items() if tree}
 
-    if conversion.side_files:
-        state[FILES] = conversion.side_files
+    if files := tree_of_files(conversion.side_files, conversion.publications):
+        state[FILES] = files
 
     differing = per_rank_paths(state)
     if (source.world_size or 1) > 1 and GENERATORS in state:

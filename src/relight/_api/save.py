@@ -46,7 +46,8 @@ def save(
         epoch: The epoch to go on in, from 0. If `state` has exactly one loader, the default is that loader's.
         metrics: Names and numbers, or tensors of one element.
         config: The run's settings, as a dict, a namespace, a dataclass, or an OmegaConf, pydantic, attrs, ConfigDict or
-            transformers config. They are stored as a dict, with classes and functions by name.
+            transformers config. They are stored as a dict, with classes and functions by name. A transformers
+            config also has an export to safetensors get the keys and the configs that `save_pretrained` writes.
         files: Side files to keep in the checkpoint, such as a tokenizer: a folder, or a dict from names to bytes or
             paths. Together they may have 256 MiB. With several ranks, rank 0's are taken.
         gradients: Whether to save pending gradients, for a save between two updates.
@@ -67,7 +68,7 @@ def save(
     """
     began = time.perf_counter()
     components = components_of(state, changing=False)
-    side_files = side_files_of(files)
+    side_files = side_files_of(files, config)
     folder = locate(path, storage_options)
     world = World(group, timeout, collective)
     step = labels.optional_count(step, "step")

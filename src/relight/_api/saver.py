@@ -26,7 +26,7 @@ from relight._ranks.world import Meeting
 from relight._source.source import Source
 from relight._state import forecast
 from relight._state.capture import Captured, EncodingCache, capture
-from relight._state.components import capture_run, rehearse, with_side_files
+from relight._state.components import capture_run, rehearse
 from relight._torch import captured_graphs
 
 logger = logging.getLogger("relight")
@@ -187,7 +187,7 @@ class Saver:
             destination = target.reserve(request.label, meeting)
             try:
                 if request.files and meeting.world.rank in destination.leaders:
-                    captured = with_side_files(captured, request.files.read(is_required=meeting.world.rank == 0))
+                    captured = request.files.added_to(captured, is_required=meeting.world.rank == 0)
                 staged = stager.stage(
                     captured, meeting, destination.leaders, request.source, request.arena_for, request.later_leaders
                 )

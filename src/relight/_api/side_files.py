@@ -10,8 +10,12 @@ import torch
 
 from relight._base.errors import CheckpointError, CheckpointNotFoundError, CheckpointWarning
 from relight._native import commits, schema
-from relight._source.side_files import MAX_COUNT, MAX_SIZE, problem_with_names
+from relight._source.publications import Publication, encode_publications
+from relight._source.side_files import MAX_COUNT, MAX_SIZE, PUBLICATIONS, problem_with_names
 from relight._source.source import Source
+from relight._state.capture import Captured
+from relight._state.components import with_side_files
+from relight._state.pretrained.publishing import PublicationRecorder, is_model_config
 from relight._storage import LOCK, Location, folder_walk
 from relight._storage.local import LocalFolder
 from relight._storage.system_calls import translated
@@ -65,16 +69,30 @@ class SideFiles:
     """The files that the user wants in each checkpoint. It keeps their contents, and reads only what has changed.
 
     Making one checks the names and the types, and touches no disk. The training thread calls it.
+
+    Args:
+        files: The user's `files`.
+        publishes: Whether to record, with the files, how each model's own library would save it.
     """
 
-    def __init__(self, files: Location | Mapping[str, Content]) -> None:
+    def __init__(self, files: Location | Mapping[str, Content], publishes: bool = False) -> None:
         if isinstance(files, CheckpointFiles):  # Its checkpoint may be pruned while the run goes on.
             files = dict(files)
         self._files = files
         self._working_folder = os.getcwd()
         self._loaded: dict[str, _Loaded] | None = None
         self._has_warned = False
+        self._recorder = PublicationRecorder() if publishes else None
+        self._publications: Mapping[str, Publication] = {}
+        self._encoded_publications: dict[str, object] = {}
         self._given()
+
+    def added_to(self, captured: Captured, is_required: bool) -> Captured:
+        """Returns what has been captured, with the side files as they are now."""
+        if self._recorder and (publications := self._recorder.record(captured)) is not self._publications:
+            self._publications = publications
+            self._encoded_publications = tree_of_files({}, publications)
+        return with_side_files(captured, self.read(is_required) | self._encoded_publications)
 
     def read(self, is_required: bool = True) -> dict[str, torch.Tensor]:
         """Returns each file as a vector of bytes.
@@ -157,13 +175,25 @@ class SideFiles:
         return loaded
 
 
-def side_files_of(files: Files) -> SideFiles | None:
-    """Checks the user's `files`."""
-    return None if files is None else SideFiles(files)
+def side_files_of(files: Files, config: object = None) -> SideFiles | None:
+    """Checks the user's `files`. A `config` that is a library's own object asks for publications too."""
+    publishes = is_model_config(config)
+    if files is None and not publishes:
+        return None
+    return SideFiles({} if files is None else files, publishes)
+
+
+def tree_of_files(files: Mapping[str, object], publications: Mapping[str, Publication]) -> dict[str, object]:
+    """Returns the tree that is stored for side files, each of which is bytes or a vector of bytes."""
+    if publications:
+        files = {**files, PUBLICATIONS: encode_publications(publications)}
+    return {name: _as_tensor(file) if isinstance(file, bytes) else file for name, file in files.items()}
 
 
 def _check_names(files: Mapping[str, object]) -> None:
     problem = problem_with_names(files)
+    if PUBLICATIONS in files:
+        problem = f"{PUBLICATIONS!r} is a name that relight uses"
     if problem:
         raise ValueError(f"files= can't be stored: {problem}.")
 

@@ -2,13 +2,16 @@
 
 import collections
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
 from relight._foreign.files.checked_file import CheckedFile
+from relight._foreign.files.file_metadata import FileMetadata
+from relight._foreign.files.safetensors import Weights
 from relight._foreign.run_folders import is_numbered
 from relight._native import commits
+from relight._source.publications import Publication
 from relight._source.side_files import MAX_COUNT, MAX_SIZE, StoredFiles, is_safe
 from relight._source.stored_tensors import WholeTensor
 from relight._storage import LOCK, Folder, folder_walk
@@ -16,7 +19,8 @@ from relight._storage.folder_walk import Found
 
 # A model's weights or their index, as Hugging Face's libraries name them.
 WEIGHTS = re.compile(
-    r"((diffusion_)?(pytorch_)?model|adapter_model|pytorch_lora_weights)([-._].*)?\.(safetensors|bin)(\.index.*\.json)?"
+    r"(?P<stem>(diffusion_)?(pytorch_)?model|adapter_model|pytorch_lora_weights)"
+    r"([-._][^/]*)?\.(safetensors|bin)(\.index[^/]*\.json)?"
 )
 _WEIGHTS_FOR_OTHER_RUNTIMES = re.compile(r".*\.(h5|msgpack|ot|onnx|onnx_data|gguf|tflite)(\.index\.json)?")
 # What tools write about their own files. It means nothing beside files that were written in another way.
@@ -55,6 +59,24 @@ def list_side_files(top: Folder, own_paths: Collection[str]) -> StoredFiles:
         room -= size
         contents[found.name] = WholeTensor(torch.uint8, (size,), CheckedFile(found.folder, found.base_name, size), 0)
     return StoredFiles(dict(sorted(contents.items())), dict(passed_over))
+
+
+def publications_of(top: Folder, files: Sequence[FileMetadata], components: Collection[str]) -> dict[str, Publication]:
+    """Records where a Hugging Face folder had each model's weights, so that an export can put them there again."""
+    publications = {}
+    for file in files:
+        folder_name, _, name = min(file.paths, default="").removeprefix(top.path_of("")).rpartition("/")
+        match = WEIGHTS.fullmatch(name)
+        component = folder_name or "model"
+        if match is None or component not in components or not is_safe(component):
+            continue
+        stem = "model" if match["stem"] == "pytorch_model" else match["stem"]
+        header = file.value.metadata if isinstance(file.value, Weights) else {}
+        # diffusers keeps a LoRA's settings in the header. Other entries name ties, or describe the old files.
+        metadata = {key: text for key, text in header.items() if key == "lora_adapter_metadata"}
+        if folder_name or stem != "model":
+            publications[component] = Publication(stem=stem, folder=folder_name or None, metadata=metadata)
+    return publications
 
 
 def _may_hold_side_files(found: Found) -> bool:

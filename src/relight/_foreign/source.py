@@ -17,8 +17,9 @@ from relight._foreign.limits import parsing
 from relight._foreign.pickles.objects import state_of
 from relight._foreign.pickles.plain_tree import SHARDED_CLASSES, Copier, plain
 from relight._foreign.pickles.tensors import is_tensor
-from relight._foreign.side_files import list_side_files
+from relight._foreign.side_files import list_side_files, publications_of
 from relight._source.metadata import Origin
+from relight._source.publications import Publication
 from relight._source.side_files import StoredFiles
 from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Request, StoredTensor
@@ -132,6 +133,11 @@ class ForeignSource(Source):
         if self._folder is None:
             return StoredFiles()
         return list_side_files(self._folder, self._own_paths())
+
+    def publications(self) -> dict[str, Publication]:
+        if self._folder is None:
+            return {}
+        return publications_of(self._folder, self._files, self.components)
 
     def fill(self, requests: Sequence[Request]) -> None:
         # A tensor of DeepSpeed's has pieces in every rank's file, and planning millions at once takes much memory.

@@ -115,7 +115,7 @@ class Checkpointer:
         self._history: list[dict[str, Any]] = []
         self._signals = Signals(signals)
         self._world = World(group, timeout, collective)
-        self._files = side_files_of(files)
+        self._files = side_files_of(files, config)
         if self._files and self._world.rank == 0:
             self._files.read()  # It raises now, and not at the first save.
         settings = SaveSettings(snapshot=background, overlap=overlap, incremental=incremental, compress=compress)

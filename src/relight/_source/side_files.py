@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 
 MAX_SIZE = 256 << 20  # bytes, for all of one checkpoint's side files together
 MAX_COUNT = 10_000
+PUBLICATIONS = ".relight-publications"  # It is stored as a side file, and isn't shown as one.
 _LONGEST_NAME = 1024  # bytes, which is what buckets allow for a key
 _LONGEST_SEGMENT = 255  # bytes, which is what file systems allow
 
@@ -17,12 +18,17 @@ class StoredFiles(NamedTuple):
     """The side files of a checkpoint, none of which has been read.
 
     Attributes:
-        contents: Each file as a vector of bytes, by a name that `problem_with_names` accepts.
+        stored: Each file as a vector of bytes, by a name that `problem_with_names` accepts.
         passed_over: What else another tool's folder holds, but can't be a side file. The names are grouped by reason.
     """
 
-    contents: Mapping[str, "StoredTensor"] = {}
+    stored: Mapping[str, "StoredTensor"] = {}
     passed_over: Mapping[str, Sequence[str]] = {}
+
+    @property
+    def contents(self) -> dict[str, "StoredTensor"]:
+        """The files that are the user's."""
+        return {name: file for name, file in self.stored.items() if name != PUBLICATIONS}
 
 
 def is_safe(name: str) -> bool:

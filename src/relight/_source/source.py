@@ -8,8 +8,9 @@ import torch
 
 from relight._base.boxes import Box, slabs
 from relight._source.metadata import Origin
+from relight._source.publications import Publication, decode_publications
 from relight._source.read_scheduler import read_requests
-from relight._source.side_files import StoredFiles
+from relight._source.side_files import PUBLICATIONS, StoredFiles
 from relight._source.stored_tensors import DataFile, Request, StoredTensor
 
 SLAB = 32 << 20  # How many bytes of a tensor are held at once when it is streamed.
@@ -98,6 +99,11 @@ class Source(ABC):
     def side_files(self) -> StoredFiles:
         """Returns the files that are kept with the checkpoint, such as a tokenizer. `fill` reads them."""
         return StoredFiles()
+
+    def publications(self) -> dict[str, Publication]:
+        """Returns how the library of each model would save it, by component, where the checkpoint tells that."""
+        stored = self.side_files().stored.get(PUBLICATIONS)
+        return decode_publications(self.read_bytes(stored), self.path) if stored else {}
 
     @abstractmethod
     def damage(self) -> Iterator[Damage]:

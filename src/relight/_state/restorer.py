@@ -1,5 +1,6 @@
 """A restore from start to end: check everything, agree with the other ranks, read, and only then apply."""
 
+import functools
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,9 @@ from relight._state import restore_notes, tie_checks
 from relight._state.adapter_interface import AdapterTable
 from relight._state.component_graph import ComponentGraph, reshard_modules
 from relight._state.findings import Findings
+from relight._state.pretrained.buffers import fill_buffers, plan_buffers
+from relight._state.pretrained.excuses import ExcusingFindings
+from relight._state.pretrained.restoring import translated
 from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions
 from relight._state.restore_planner import RestorePlan, RestorePlanner
@@ -89,18 +93,22 @@ def _prepare(
     graph = ComponentGraph(state)
     reshard_modules(graph)
     stored = StoredState(source, world, options.rename)
-    findings = Findings(source)
+    findings = ExcusingFindings(source)
     real_tensors = []
     try:
         if options.transform or marks.in_use():  # A marked tensor takes a slice, which only such a source can read.
             live = checks.live_optimizers(state, graph, stored.renames)
             source = TransformedSource(source, options.transform or {}, stored.rank, is_for_restore=True, live=live)
             stored = StoredState(source, world, options.rename)
+        if (translation := translated(stored, graph, findings)) is not source:
+            stored = StoredState(translation, world, options.rename)
+        buffers = plan_buffers(graph, findings)
         plan = RestorePlanner(state, graph, stored, adapters, options, findings).plan()
+        plan = plan._replace(last_steps=[functools.partial(fill_buffers, buffers, plan.targets), *plan.last_steps])
         if isinstance(source, TransformedSource):
             checks.report(source, findings)
             real_tensors = checks.real_tensors(source, graph, stored.renames) if world.size > 1 else []
-        tie_checks.report_unequal_ties(source, plan.targets, findings)
+        tie_checks.report_unequal_ties(stored.source, plan.targets, findings)
         restore_notes.advise_on_missing_components(state, stored, findings)
         restore_notes.note_circumstances(stored, plan.targets.requests, world, findings)
         left_over = []

@@ -5,7 +5,9 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, NoReturn
 
+import msgspec
 import numpy as np
+import torch
 
 from relight._base.errors import UnsupportedFormatError
 from relight._base.text import shorten
@@ -15,6 +17,7 @@ from relight._foreign.export.pickler import beyond_weights_only
 from relight._foreign.export.plain_data import losses, lower
 from relight._foreign.tools import lightning
 from relight._source.metadata import Origin
+from relight._source.publications import Publication
 from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapters.flat_optimizer import unflattened
@@ -34,10 +37,11 @@ _BOOKKEEPING = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ConversionOptions:
-    """The arguments of `relight.convert` that writers need, and two facts about the destination."""
+    """The arguments of `relight.convert` that writers need, and some facts about the destination."""
 
     component: str | None = None
     rename: Mapping[str, str] | None = None
+    dtype: torch.dtype | None = None  # to which the source's weights have been cast
     prefix: str | None = None
     step: int | None = None
     epoch: int | None = None
@@ -47,6 +51,7 @@ class ConversionOptions:
     criterion_name: str | None = None
     optimizer_name: str | None = None
     as_folder: bool = False  # whether the destination is a folder, or ends with a slash
+    new_name: str | None = None  # the last part of the destination's path, if nothing is there yet
     existing: Collection[str] = ()  # the names of what the destination already holds
 
 
@@ -73,6 +78,7 @@ class Conversion:
         epoch: The epoch to record, or None if it isn't known.
         parts: The components that haven't been taken yet, under their new names.
         side_files: The files to keep beside the state, each as its bytes or as a vector of bytes in the source.
+        publications: How the library of each model would save it, under the names that `parts` has.
         notes: What to tell the user about whatever was changed or left out.
     """
 
@@ -86,7 +92,10 @@ class Conversion:
         self.step = self._counter("step")
         self.epoch = self._counter("epoch")
         self.parts = self._chosen_components()
+        self.publications = self._chosen_publications()
         self.side_files = self._chosen_side_files()
+        if options.component is not None:
+            self._leave_pipeline()
         if self.is_returning or {to, self.origin.format} == {"torch", "dcp"}:
             self._restore_spellings()
         if options.prefix:
@@ -156,6 +165,7 @@ class Conversion:
             example = {numbered(role, index): name for index, name in enumerate(candidates)}
             self._ask_for(rename=f"to say which {role} is which, such as {example}")
         self.parts = {role if name in candidates else name: tree for name, tree in self.parts.items()}
+        self.publications = {role if name in candidates else name: one for name, one in self.publications.items()}
 
     def drop_restated(self, *names: str) -> None:
         """Forgets components, such as a bare `epoch`, that only say what the writer has stored in its own way."""
@@ -241,16 +251,26 @@ class Conversion:
             chosen = [name for name in source.components if name not in bookkeeping]
         return {new_names.get(name, name): source.tree(name) for name in chosen}
 
+    def _chosen_publications(self) -> dict[str, Publication]:
+        new_names = {stored: name for name, stored in (self.options.rename or {}).items()}
+        renamed = {new_names.get(name, name): one for name, one in self.source.publications().items()}
+        return {name: publication for name, publication in renamed.items() if name in self.parts}
+
     def _chosen_side_files(self) -> dict[str, bytes | StoredTensor]:
-        contents, passed_over = self.source.side_files()
-        component = self.options.component
-        if component is None:
-            for reason, names in passed_over.items():
+        stored = self.source.side_files()
+        if self.options.component is None:
+            for reason, names in stored.passed_over.items():
                 self.note(f"Left in the source's folder, since {reason}", names)
-        elif "model_index.json" in contents:  # Each part of a pipeline has a folder of its own.
-            folder = f"{component}/"
-            return {name.removeprefix(folder): file for name, file in contents.items() if name.startswith(folder)}
-        return dict(contents)
+        return dict(stored.contents)
+
+    def _leave_pipeline(self) -> None:
+        """Makes a part that is converted without its pipeline the top level, with only the files of its own folder."""
+        for name, publication in self.publications.items():
+            if publication.folder:
+                folder = f"{publication.folder}/"
+                inside = [path for path in self.side_files if path.startswith(folder)]
+                self.side_files = {path.removeprefix(folder): self.side_files[path] for path in inside}
+                self.publications[name] = msgspec.structs.replace(publication, folder=None)
 
     def _restore_spellings(self) -> None:
         """Gives keys back their wrappers' names, such as "module.": a script that saved a wrapped model loads one."""

@@ -1,7 +1,6 @@
 """Writes safetensors: one file, or a folder as `save_pretrained` makes it."""
 
 import itertools
-import json
 import struct
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,24 +8,21 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from relight._base.errors import UnsupportedFormatError
+from relight._base.errors import RunConflictError, UnsupportedFormatError
 from relight._base.memory import round_up
 from relight._base.tree import Node, children
+from relight._foreign.export import published
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.publisher import Files, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment
 from relight._foreign.files.safetensors import DTYPES
+from relight._source.publications import Publication
 from relight._source.stored_tensors import StoredTensor
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_WHOLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_FILE_NAMES = r"model((-v\d+)?-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json"
-
-
-# A config with one of these keys describes a model, to Transformers, timm or Diffusers.
-_MODEL_CONFIG_KEYS = {"model_type", "architecture", "_class_name"}
 _HEADER_LENGTH = struct.Struct("<Q")
+_PIPELINE_INDEX = "model_index.json"
+_FILE_ENDINGS = (".safetensors", ".sft", ".st", ".bin", ".pt", ".pth", ".ckpt")
 
 
 class _ExportedWeights(NamedTuple):
@@ -34,69 +30,103 @@ class _ExportedWeights(NamedTuple):
 
     tensors: dict[str, StoredTensor]  # each under its first name
     ties: dict[str, str]  # that first name, for each later name of the same tensor
+    publication: Publication
 
 
 def write(conversion: Conversion) -> Output:
-    weights = _take_weights(conversion)
-    if conversion.options.shard_size or conversion.options.as_folder:
-        return _as_folder(conversion, weights)
-    return _as_file(conversion, weights)
+    as_folder = _is_for_folder(conversion)
+    is_pipeline = any(publication.folder for publication in conversion.publications.values())
+    if as_folder and is_pipeline and _PIPELINE_INDEX in conversion.side_files:
+        return _as_pipeline(conversion)
+    weights = _take_weights(conversion, _main_component(conversion))
+    return _as_folder(conversion, weights) if as_folder else _as_file(conversion, weights)
+
+
+def _is_for_folder(conversion: Conversion) -> bool:
+    """A new destination that isn't named like a file is a folder too, if there is more to write than weights."""
+    options = conversion.options
+    has_more = bool(conversion.side_files or conversion.publications)
+    could_be_folder = options.new_name is not None and not options.new_name.endswith(_FILE_ENDINGS)
+    return bool(options.shard_size) or options.as_folder or (has_more and could_be_folder)
 
 
 def _as_file(conversion: Conversion, weights: _ExportedWeights) -> list[Segment]:
     config = conversion.source.config
+    metadata = weights.publication.metadata | weights.ties
     is_text = isinstance(config, dict) and all(type(value) is str for value in config.values())
     if conversion.is_returning and is_text:  # The config is the metadata of the original file.
         conversion.report_left_out(["config"])
-        return weights_file(weights.tensors, config | weights.ties)
+        return weights_file(weights.tensors, config | metadata)
     conversion.report_left_out()
-    return weights_file(weights.tensors, weights.ties)
+    return weights_file(weights.tensors, metadata)
 
 
 def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
-    config = conversion.source.config
-    # Only a model's config is written. A run's settings under that name would mislead `from_pretrained`.
-    if isinstance(config, dict) and not _MODEL_CONFIG_KEYS.isdisjoint(config):
-        if "config.json" not in conversion.options.existing:
-            conversion.side_files.setdefault("config.json", _json(config))
-        conversion.report_left_out(["config"])
-    else:
-        conversion.report_left_out()
-
-    shards = _shards(weights.tensors, conversion.options.shard_size)
+    published.add_configs(conversion, weights.publication, weights.tensors.values())
+    conversion.report_left_out(["config"] if published.holds_config(conversion) else [])
+    stem = weights.publication.stem
+    index = f"{stem}.safetensors.index.json"
+    pattern = rf"{stem}((-v\d+)?-\d{{5}}-of-\d{{5}})?\.safetensors|{stem}\.safetensors\.index\.json"
+    shard_size = _shard_size(conversion, stem)
 
     def avoiding(taken: Collection[str]) -> Files:
-        weight_files = _weight_files(weights, dict(zip(_shard_names(len(shards), taken), shards, strict=True)))
-        switch = Switch(_INDEX, [_WHOLE, _INDEX], avoiding)
-        return Files(weight_files, _FILE_NAMES, may_share_folder=True, switch=switch)
+        switch = Switch(index, [f"{stem}.safetensors", index], avoiding)
+        return Files(_weight_files(weights, shard_size, taken), pattern, may_share_folder=True, switch=switch)
 
     return avoiding(())
 
 
-def _shard_names(count: int, taken: Collection[str]) -> list[str]:
+def _as_pipeline(conversion: Conversion) -> Files:
+    """Writes each part of a diffusers pipeline into its own folder, and then the file that lists them."""
+    if conversion.options.existing:
+        raise RunConflictError(
+            "A pipeline's parts can't all be replaced at once, so nothing was written. Name a new folder."
+        )
+    files: dict[str, list[Segment]] = {}
+    for component, publication in conversion.publications.items():
+        weights = _take_weights(conversion, component)
+        published.add_configs(conversion, publication, weights.tensors.values())
+        for name, segments in _weight_files(weights, conversion.options.shard_size, ()).items():
+            files[f"{publication.folder or 'model'}/{name}"] = segments
+    files[_PIPELINE_INDEX] = [conversion.side_files.pop(_PIPELINE_INDEX)]
+    conversion.report_left_out(["config"])
+    return Files(files, r"model_index\.json")
+
+
+def _shard_size(conversion: Conversion, stem: str) -> int | None:
+    if conversion.options.shard_size and stem in ("adapter_model", "pytorch_lora_weights"):
+        conversion.notes.append("The adapter is in one file whatever its size, since its library reads no shards.")
+        return None
+    return conversion.options.shard_size
+
+
+def _shard_names(stem: str, count: int, taken: Collection[str]) -> list[str]:
     """Returns the usual names for `count` files, or names with a version in them if a usual one is taken."""
     if count == 1:
-        return [_WHOLE]
+        return [f"{stem}.safetensors"]
     versions = itertools.count(2)
-    stem = "model"
+    start = stem
     while True:
-        names = [f"{stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+        names = [f"{start}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
         if not any(name in taken for name in names):
             return names
-        stem = f"model-v{next(versions)}"
+        start = f"{stem}-v{next(versions)}"
 
 
-def _weight_files(weights: _ExportedWeights, shards: Mapping[str, dict[str, StoredTensor]]) -> dict[str, list[Segment]]:
-    """Lays out the shards under the names that they are given, and then their index if there are several."""
+def _weight_files(weights: _ExportedWeights, limit: int | None, taken: Collection[str]) -> dict[str, list[Segment]]:
+    """Lays out the shards under names that aren't `taken`, and then their index if there are several."""
+    stem = weights.publication.stem
+    shards = _shards(weights.tensors, limit)
     files: dict[str, list[Segment]] = {}
     weight_map: dict[str, str] = {}
-    for name, shard in shards.items():
+    for name, shard in zip(_shard_names(stem, len(shards), taken), shards, strict=True):
         ties = {dropped: kept for dropped, kept in weights.ties.items() if kept in shard}
-        files[name] = weights_file(shard, ties)
+        files[name] = weights_file(shard, weights.publication.metadata | ties)
         weight_map |= dict.fromkeys(shard, name)
     if len(shards) > 1:
         size = sum(tensor.nbytes for tensor in weights.tensors.values())
-        files[_INDEX] = [_json({"metadata": {"total_size": size}, "weight_map": weight_map})]
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        files[f"{stem}.safetensors.index.json"] = [published.json_file(index)]
     return files
 
 
@@ -110,8 +140,8 @@ def can_hold(name: object, value: object) -> bool:
 
 
 def weights_file(weights: Mapping[str, StoredTensor], metadata: Mapping[str, str]) -> list[Segment]:
-    # No gaps are allowed, so the widest elements go first to keep every tensor aligned.
     """Lays out one safetensors file: the length of the header, the header, and then the tensors."""
+    # No gaps are allowed, so the widest elements go first to keep every tensor aligned.
     ordered = sorted(weights.items(), key=lambda item: -item[1].dtype.itemsize)
     table: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
     offset = 0
@@ -132,41 +162,50 @@ def weights_file(weights: Mapping[str, StoredTensor], metadata: Mapping[str, str
     return [header, *(tensor for _, tensor in ordered)]
 
 
-def _take_weights(conversion: Conversion) -> _ExportedWeights:
-    """Takes the tensors that safetensors can hold, and records ties as the library's `save_model` does."""
+def _main_component(conversion: Conversion) -> str | None:
+    """Returns the component that the user chose, or else the model, or None if every component is to be written."""
+    if conversion.options.component:
+        return next(iter(conversion.parts))
+    conversion.assign_role("model")
+    return "model" if "model" in conversion.parts else None
+
+
+def _take_weights(conversion: Conversion, component: str | None) -> _ExportedWeights:
+    """Takes the tensors that safetensors can hold, of one component or of all."""
     tensors: dict[str, StoredTensor] = {}
-    ties: dict[str, str] = {}
-    first_names: dict[StoredTensor, str] = {}
     unfit = []
-    for name, value in _flattened(_take_tree(conversion), ""):
-        is_name_taken = name in tensors or name in ties
-        if is_name_taken or not can_hold(name, value):
+    for name, value in _flattened(_take_tree(conversion, component), ""):
+        if name in tensors or not can_hold(name, value):
             unfit.append(name)
-        elif value in first_names:
-            ties[name] = first_names[value]
         else:
-            first_names[value] = name
             tensors[name] = value
     if not tensors:
         raise UnsupportedFormatError(
             f"{conversion.source.path} has no tensor that safetensors holds. Choose another format."
         )
     conversion.note("Left out, since safetensors holds only dense tensors of its own dtypes", unfit)
+
+    publication = Publication()
+    if component in conversion.publications and not conversion.options.prefix:
+        publication = conversion.publications[component]
+    conversion.notes += publication.notes
+    if publication.kept is not None:  # The library reads no ties from the metadata, so each name gets its bytes.
+        return _ExportedWeights(published.published_tensors(tensors, publication, conversion), {}, publication)
+
+    # Ties are recorded as the safetensors library's `save_model` does it.
+    first_names: dict[StoredTensor, str] = {}
+    for name, tensor in tensors.items():
+        first_names.setdefault(tensor, name)
+    ties = {name: first_names[tensor] for name, tensor in tensors.items() if first_names[tensor] != name}
     conversion.note("Tied to other weights, so named only in the metadata", ties)
-    return _ExportedWeights(tensors, ties)
+    return _ExportedWeights({name: tensor for tensor, name in first_names.items()}, ties, publication)
 
 
-def _take_tree(conversion: Conversion) -> dict[Any, Any]:
-    """Takes the component that the user chose, or else the model, or else every component."""
-    if conversion.options.component:
-        name = next(iter(conversion.parts))
-    else:
-        conversion.assign_role("model")
-        if "model" not in conversion.parts:
-            return {name: conversion.take(name) for name in list(conversion.parts)}
-        name = "model"
-    tree = conversion.take(name)
-    return tree if isinstance(tree, dict) else {name: tree}
+def _take_tree(conversion: Conversion, component: str | None) -> dict[Any, Any]:
+    if component is None:
+        return {name: conversion.take(name) for name in list(conversion.parts)}
+    tree = conversion.take(component)
+    return tree if isinstance(tree, dict) else {component: tree}
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -191,7 +230,3 @@ def _shards(weights: Mapping[str, StoredTensor], limit: int | None) -> list[dict
         shards[-1][name] = tensor
         filled += tensor.nbytes
     return shards
-
-
-def _json(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, default=str) + "\n").encode()

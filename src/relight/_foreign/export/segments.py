@@ -11,6 +11,7 @@ from typing import NamedTuple
 from relight._base.memory import allocate
 from relight._base.parallel import run_each
 from relight._source.byte_ranges import copy_range
+from relight._source.derived_tensors import fill_derived
 from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._storage import FileWriter
@@ -108,7 +109,7 @@ def _read_tensors(cuts: Sequence[_Cut], source: Source) -> None:
             requests += copy_range(segment.tensor, offset, into)
         elif not isinstance(segment, bytes | Late):
             requests += copy_range(segment, offset, into)
-    source.fill(requests)
+    fill_derived(requests, source.fill)
 
 
 def _complete(cuts: Sequence[_Cut]) -> None:

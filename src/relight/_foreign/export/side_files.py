@@ -1,15 +1,15 @@
 """Puts a source's side files beside an export, and names those that can't go there."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Collection
 
 from relight._foreign.export.conversion import Conversion
+from relight._foreign.export.published import CONFIG, is_compatible, is_the_config
 from relight._foreign.export.publisher import Files, Output
 from relight._foreign.export.segments import Segment
 from relight._foreign.side_files import WEIGHTS
-from relight._source.side_files import folders_of
+from relight._source.side_files import MAX_SIZE, folders_of
 from relight._storage import PENDING, Folder
 
 # A file with one of these names would be read as a part of the checkpoint in its folder, or as another checkpoint.
@@ -24,7 +24,7 @@ def with_side_files(output: Output, conversion: Conversion, destination: Folder,
     if not isinstance(output, Files):
         if conversion.options.component is None:
             # The config is accounted for already, as something that the format does or doesn't record.
-            left = [name for name in conversion.side_files if not _is_the_config(name, conversion)]
+            left = [name for name in conversion.side_files if not is_the_config(name, conversion)]
             conversion.note("Left out, since a single file has no place for side files", left)
         return output
 
@@ -35,23 +35,13 @@ def with_side_files(output: Output, conversion: Conversion, destination: Folder,
     for name, content in conversion.side_files.items():
         if name in clashing:
             continue
-        may_replace = overwrite and name != "config.json"  # People edit a config by hand, and export again.
+        may_replace = overwrite and name != CONFIG  # People edit a config by hand, and export again.
         if _is_free(name, destination, conversion.options.existing, may_replace):
             beside[name] = content
         elif not _holds(destination, name, conversion.side_file_bytes(name)):
             kept.append(name)
     conversion.note(f"Not written, since {destination} has others of these names. To get them, delete those", kept)
     return dataclasses.replace(output, beside=beside)
-
-
-def _is_the_config(name: str, conversion: Conversion) -> bool:
-    if name not in ("config.json", "adapter_config.json"):
-        return False
-    try:
-        # Comparing texts lets NaN equal itself.
-        return json.dumps(json.loads(conversion.side_file_bytes(name))) == json.dumps(conversion.source.config)
-    except (ValueError, TypeError, RecursionError):
-        return False
 
 
 def _clashes(name: str, output: Files) -> bool:
@@ -85,6 +75,8 @@ def _holds(folder: Folder, name: str, content: bytes) -> bool:
     for parent in parents:
         folder = folder.child(parent)
     entry = folder.stat(base_name)
-    if entry is None or entry.is_folder or entry.size != len(content):
+    if entry is None or entry.is_folder:
         return False
-    return folder.read(base_name, entry.size) == content
+    if name == CONFIG:
+        return is_compatible(folder.read(name, MAX_SIZE), content)
+    return entry.size == len(content) and folder.read(base_name, entry.size) == content
