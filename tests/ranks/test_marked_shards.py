@@ -89,8 +89,8 @@ def save_and_reshard(folder):
     for broadcast in (False, True):
         with torch.device("meta"):
             finer = with_optimizer(Parallel(None, 4))
-        restored = relight.restore(finer, folder / "run", broadcast=broadcast)
-        assert broadcast or not restored.exact
+        assert relight.restore(same, folder / "run", broadcast=broadcast).exact
+        assert not relight.restore(finer, folder / "run", broadcast=broadcast).exact
         assert_is_part(finer, whole, rank, 4)
     assert torch.equal(finer["model"].row.grad, 2 * (finer["model"].row - 1))
     relight.save(finer, folder / "finer")
@@ -210,7 +210,9 @@ def save_interleaved(folder):
 def test_interleaved_stages_are_one_model(ranks, tmp_path):
     ranks.run(2, save_interleaved, tmp_path / "saved")
     whole = train(with_optimizer(Layers(range(4))))
-    for name in ("saved",):
+    with pytest.warns(relight.CheckpointWarning, match="pipeline stages"):
+        relight.convert(tmp_path / "saved", tmp_path / "saved.pt", to="torch")
+    for name in ("saved", "saved.pt"):
         alone = with_optimizer(Layers(range(4), seed=1))
         relight.restore(alone, tmp_path / name)
         assert_has_layers_of([alone["model"]], alone["optimizer"], whole)

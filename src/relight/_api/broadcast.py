@@ -99,6 +99,12 @@ class _Broadcast(Source):
     def damage(self) -> Iterator[Damage]:
         raise AssertionError("a broadcast serves only a restore")
 
+    def were_held(self, parts: Sequence[tuple[StoredTensor, Box]], rank: int) -> bool:
+        if self.world_size is None:  # The format knows nothing of ranks.
+            return True
+        numbered = [[stored.number, *box] for stored, box in parts if isinstance(stored, _Remote)]
+        return bool(self._round(["held", numbered, rank]))
+
     def fill(self, requests: Sequence[Request]) -> None:
         batch: list[Request] = []
         size = 0
@@ -205,8 +211,11 @@ class _Server(TensorEncoder):
         self._stored: list[StoredTensor] = []
 
     def answer(self, kind: str, *arguments: Any) -> torch.Tensor:
+        if kind == "held":
+            were_held = self.source.were_held(self._parts(arguments[0]), arguments[1])
+            return torch.tensor([were_held], dtype=torch.uint8, device="cpu")
         if kind == "read":
-            wanted = [(self._stored[number], Box(tuple(offset), tuple(size))) for number, offset, size in arguments[0]]
+            wanted = self._parts(arguments[0])
             places = [(box, stored.dtype) for stored, box in wanted]
             data = torch.empty(sum(_padded(*place) for place in places), dtype=torch.uint8, device="cpu")
             self.source.fill([Request(*pair, view) for pair, view in zip(wanted, _views(data, places), strict=True)])
@@ -216,6 +225,9 @@ class _Server(TensorEncoder):
         else:
             value = getattr(self.source, kind)(*arguments)
         return torch.frombuffer(bytearray(msgspec.json.encode(self.encode(value, kind))), dtype=torch.uint8)
+
+    def _parts(self, numbered: list[Any]) -> list[tuple[StoredTensor, Box]]:
+        return [(self._stored[number], Box(tuple(offset), tuple(size))) for number, offset, size in numbered]
 
     def other(self, value: Any, path: str) -> Any:
         if isinstance(value, StoredTensor):

@@ -40,11 +40,19 @@ class DerivedTensor(StoredTensor):
     def pieces(self, box: Box) -> Sequence[Piece]:
         return ()  # It lies in no file.
 
-    def was_held(self, box: Box, rank: int) -> bool:
-        if isinstance(self.recipe, Narrow) and isinstance(self.recipe.of, Stored):
-            return self.inputs[self.recipe.of.key].was_held(box.shifted(self.recipe.offset), rank)
-        key = recipes.copied_key(self.recipe)
-        return key is None or self.inputs[key].was_held(box, rank)
+
+def original_part(stored: StoredTensor, box: Box) -> tuple[StoredTensor, Box] | None:
+    """The box of a tensor in a file that `box` is a plain copy of, or None if more has been done to it."""
+    while isinstance(stored, DerivedTensor):
+        recipe = stored.recipe
+        if isinstance(recipe, Narrow):
+            box = box.shifted(recipe.offset)
+            recipe = recipe.of
+        key = recipes.copied_key(recipe)
+        if key is None:
+            return None
+        stored = stored.inputs[key]
+    return stored, box
 
 
 def fill_derived(requests: Sequence[Request], fill: Callable[[Sequence[Request]], None]) -> None:

@@ -109,6 +109,10 @@ class Source(ABC):
     def damage(self) -> Iterator[Damage]:
         """Reads every byte, and yields what is wrong."""
 
+    def were_held(self, parts: Sequence[tuple[StoredTensor, Box]], rank: int) -> bool:
+        """Tells whether `rank` held all these boxes when they were saved. Where that isn't known, it says True."""
+        return all(stored.was_held(box, rank) for stored, box in parts)
+
     def fill(self, requests: Sequence[Request]) -> None:
         """Fills the target of each request, in parallel and in bounded memory.
 

@@ -38,7 +38,7 @@ def note_circumstances(stored: StoredState, requests: Sequence[Request], world: 
     elif stored.rank is None:
         saved_by = stored.source.world_size
         findings.inexact(f"saved by {saved_by} ranks and restored on {world.size}, so sums and batches differ")
-    elif world.size > 1 and not all(tensor.was_held(box, world.rank) for tensor, box, _ in requests):
+    elif world.size > 1 and not stored.source.were_held([request[:2] for request in requests], world.rank):
         findings.inexact("the tensors were split among the ranks in another way, so sums differ")
     findings.note_first_ranks_buffers()
 

@@ -13,6 +13,7 @@ from relight._base.errors import UnsupportedFormatError
 from relight._base.text import shorten
 from relight._base.tree import Node, PerRank, children, walk
 from relight._foreign.component_names import is_optimizer_state, is_state_dict, numbered, with_keys
+from relight._foreign.export.optimizers import with_names
 from relight._foreign.export.pickler import beyond_weights_only
 from relight._foreign.export.plain_data import losses, lower
 from relight._foreign.tools import lightning
@@ -21,6 +22,8 @@ from relight._source.publications import Publication
 from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapters.flat_optimizer import unflattened
+from relight._state.stored_state import find_in
+from relight._torch.wrappers import Stages
 
 # What to pass for `step=` and `epoch=`, as a message explains it.
 STEP = "the number of finished updates"
@@ -118,6 +121,11 @@ class Conversion:
         tree = self.parts.pop(name, None)
         for text, paths in losses(tree, name).items():
             self.note(text, paths)
+        goes_by_name = self.options.optimizer_keys == "names" or (self.to == "dcp" and not self.options.optimizer_keys)
+        if not goes_by_name and self._is_optimizer_of_stages(tree):
+            text = "In the order of the pipeline stages, which may not be the model's, so match it by its param_names"
+            self.note(text, [name])
+            return with_names(lower(tree, self.source))
         return lower(tree, self.source)
 
     def take_series(self, role: str) -> list[Any]:
@@ -210,6 +218,13 @@ class Conversion:
     def check_weights_only(self, tree: Any, path: str = "", allowed: tuple[type, ...] = ()) -> None:
         """Notes the values in `tree` that `torch.load(weights_only=True)` refuses, apart from the `allowed` types."""
         self.note("It loads only with weights_only=False, because of", beyond_weights_only(tree, path, allowed))
+
+    def _is_optimizer_of_stages(self, tree: Any) -> bool:
+        """Whether `tree` is joined from the optimizers of ranks that each had several parts of the model."""
+        if not isinstance(tree, Node) or tree.kind != "optimizer" or (self.source.world_size or 1) == 1:
+            return False
+        model = find_in(self.source, str(tree.info.get("module")), None)
+        return isinstance(model, Node) and model.name == Stages.__qualname__
 
     def _ask_for(self, **options: str) -> NoReturn:
         """Refuses the conversion. Each keyword is an option that is needed, and its value says what to pass for it."""

@@ -33,6 +33,12 @@ def rekeyed(optimizer: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]
     return optimizer | {"state": state, "param_groups": groups}
 
 
+def with_names(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """Records an optimizer's keys as its `param_names`, which outlast being numbered."""
+    groups = [group | {"param_names": list(map(str, group["params"]))} for group in optimizer["param_groups"]]
+    return optimizer | {"param_groups": groups}
+
+
 def by_position(tree: Any) -> Any:
     """Numbers an optimizer's parameters in the order of its groups. Any other state keeps its keys."""
     tree = unflattened(tree)

@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
+from relight._base.boxes import Box
 from relight._base.errors import StateMismatchError
 from relight._base.text import shorten
 from relight._base.tree import Node, children, empty_like, walk
 from relight._source import recipes
-from relight._source.derived_tensors import fill_derived
+from relight._source.derived_tensors import fill_derived, original_part
 from relight._source.metadata import Origin
 from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Request, StoredTensor
@@ -105,6 +106,10 @@ class TransformedSource(Source):
 
     def damage(self) -> Iterator[Damage]:
         return self._source.damage()
+
+    def were_held(self, parts: Sequence[tuple[StoredTensor, Box]], rank: int) -> bool:
+        originals = [original_part(stored, box) for stored, box in parts]
+        return self._source.were_held([part for part in originals if part], rank)
 
     def fill(self, requests: Sequence[Request]) -> None:
         fill_derived(requests, self._source.fill)
