@@ -10,7 +10,7 @@ from support.folders import held_writes
 from support.layouts import assert_equal, build, train
 
 import relight
-from relight._native import agreement, late_comparison
+from relight._native import agreement
 from relight._torch.fingerprint import fingerprints
 
 
@@ -35,8 +35,8 @@ def test_overlap_compares_behind_training_and_saves_what_turns_out_to_differ(ran
     def job():
         rank = dist.get_rank()
         if rank == 1 and not has_memory:
-            late_comparison._ALWAYS_FITS = 0
-            late_comparison.available_memory = lambda: 0
+            agreement._ALWAYS_FITS = 0
+            agreement.available_memory = lambda: 0
         hashed_by_training = []
         digests = agreement.content_digests
 
@@ -58,7 +58,7 @@ def test_overlap_compares_behind_training_and_saves_what_turns_out_to_differ(ran
                 checkpointer.save(step)
                 train(state)
         was_stalled = not {moment.data_ptr() for moment in first_moments(state)}.isdisjoint(hashed_by_training)
-        assert was_stalled == (rank == 1 and not has_memory)
+        assert was_stalled != has_memory
         for checkpoint in relight.list_checkpoints(tmp_path):
             relight.restore(state, checkpoint)
             assert_equal(moments(state), expected[checkpoint.step])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
+from relight._base.available_memory import available_memory
 from relight._base.boxes import Box
 from relight._base.checksums import digest
 from relight._base.errors import UnsupportedValueError
@@ -21,6 +22,8 @@ from relight._source.byte_ranges import content_digests
 from relight._state.capture import Captured
 from relight._torch.fingerprint import fingerprints
 from relight._torch.sharding import Sharded
+
+_ALWAYS_FITS = 16 << 20  # bytes
 
 
 class Agreed(NamedTuple):
@@ -60,7 +63,7 @@ class Agreement:
         any_has_changed, holders = meeting.decide(message, lambda messages: judge_trees(messages, leaders))
         if any_has_changed or self._last is None:
             self._last = None  # If the next line fails, the old partition must not be used again.
-            self._last = inventory, _agree_on_partition(inventory, meeting)
+            self._last = inventory, _agree_on_partition(inventory, captured, meeting)
         _, partition = self._last
 
         layout = partition.layout
@@ -78,8 +81,7 @@ class Comparison:
     """The comparison of a partition's postponed tensors. Whichever thread has the meeting calls `finish`, once.
 
     Attributes:
-        size: How many bytes of those tensors this rank holds.
-        devices: Where they are.
+        devices: Where this rank holds them.
         differing: Those that have turned out to differ between ranks.
     """
 
@@ -88,7 +90,6 @@ class Comparison:
         self._on_device = partition.on_device
         self._layout = layout
         self._meeting = meeting
-        self.size = sum(held.values.nbytes for held in self._held)
         self.devices = {held.values.device for held in self._held}
         self.differing: Sequence[str] = ()
 
@@ -168,7 +169,11 @@ def _with_differing(layout: Layout, more: Collection[str]) -> Layout:
     return msgspec.structs.replace(layout, differing=layout.differing.union(more))
 
 
-def _agree_on_partition(inventory: Inventory, meeting: Meeting) -> Partition:
+def fits_in_memory(size: int) -> bool:
+    return size <= _ALWAYS_FITS or size <= available_memory()
+
+
+def _agree_on_partition(inventory: Inventory, captured: Captured, meeting: Meeting) -> Partition:
     geometries: list[bytes] = []  # filled on rank 0 only
     meeting.decide(msgspec.msgpack.encode(inventory.geometries), geometries.extend)
     reply = meeting.decide_on_distinct(
@@ -176,4 +181,10 @@ def _agree_on_partition(inventory: Inventory, meeting: Meeting) -> Partition:
         lambda catalogs: judge_catalogs(catalogs, geometries),
         (UnsupportedValueError,),
     )
-    return msgspec.msgpack.decode(reply, type=Partition)
+    partition = msgspec.msgpack.decode(reply, type=Partition)
+    if partition.postponed:
+        # Should all of those tensors turn out to differ, each rank will need a copy of its own.
+        size = sum(held.values.nbytes for held in _boxes_held(captured, partition.postponed))
+        if not meeting.decide(fits_in_memory(size), all):
+            return msgspec.structs.replace(partition, postponed=frozenset())
+    return partition

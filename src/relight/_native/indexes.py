@@ -1,5 +1,6 @@
 """Finds where the bytes of a stored tensor are, and reads only the indexes that this takes."""
 
+import functools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -84,6 +85,15 @@ class Indexes:
             raise gravest(problems)
         raise self.incomplete(f"a part of {tensor}")
 
+    @functools.cached_property
+    def sole_places(self) -> "dict[tuple[str, Box | None], tuple[NativeFile, int]]":
+        """Every place, if there is no writer or copy to choose among. Otherwise it is empty, and `place` has to."""
+        copies = self.copies
+        if self.commit.root.layout or len(copies.copies) != 1 or list(copies.present) != [0]:
+            return {}
+        [copy] = copies.copies
+        return self._read_chunks(copy, 0) if copy.commit().files is None else {}
+
     def incomplete(self, what: str) -> CheckpointNotFoundError:
         """The error for something that only lost ranks wrote. `what` follows the word "lacks"."""
         is_joined = self.commit.joined_at or len(self.copies.copies) > 1
@@ -130,6 +140,12 @@ class NativeTensor(StoredTensor):
         return [box or whole for box, _ in self._writers(whole)]
 
     def pieces(self, box: Box) -> Sequence[Piece]:
+        # One process may have saved thousands of small tensors, and each is asked for whole.
+        place = self._indexes.sole_places.get((self._name, None))
+        if place and box.size == self.shape:
+            file, position = place
+            if position + math.prod(self.shape) * self.dtype.itemsize <= file.size:
+                return (Piece(box, file, position),)
         pieces = []
         for part, writers in self._writers(box):
             file, position = self._indexes.place(writers, self._name, part)

@@ -6,15 +6,15 @@ optimizer's next step is still held back. If this rank turns out to have more to
 and get files of their own. What it turns out not to have needed is written anyway, and is never read.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import torch
 
-from relight._base.available_memory import available_memory
+from relight._base.errors import CheckpointError
 from relight._base.memory import allocate
 from relight._native import partitioner
-from relight._native.agreement import Comparison
+from relight._native.agreement import Comparison, fits_in_memory
 from relight._native.file_packer import PackedFile, pack
 from relight._native.file_writer import Payload
 from relight._native.health import HealthCheck
@@ -24,8 +24,6 @@ from relight._native.snapshot import Arena
 from relight._state.capture import Captured
 from relight._torch import streams
 from relight._torch.transfers import Download
-
-_ALWAYS_FITS = 16 << 20  # bytes
 
 
 class Contents(NamedTuple):
@@ -37,56 +35,72 @@ class Contents(NamedTuple):
     layout: Layout | None
 
 
-def can_afford(comparison: Comparison) -> bool:
-    """Whether there would be the memory for a copy of all that is compared late, should all of it differ."""
-    return comparison.size <= _ALWAYS_FITS or comparison.size <= available_memory()
+class _Amendment(NamedTuple):
+    """The true layout, and the further files that it takes, if any."""
+
+    layout: Layout
+    files: list[PackedFile]
+    arena: Arena | None
+    health: HealthCheck
+
+
+class _Pending(NamedTuple):
+    """What the comparison needs. It holds live tensors, so it is dropped as soon as it has been used."""
+
+    comparison: Comparison
+    captured: Captured
+    missing_parts: Callable[[Layout], list[Part]]
 
 
 class LateComparison:
-    """The rest of one save's comparison. The training thread makes it, and the thread that writes calls `amend` once.
+    """The rest of one save's comparison. The training thread makes it, and the thread that writes calls `amend`.
+
+    If the snapshot is written to a second folder, that write calls `amend` again once the first has ended.
 
     Args:
-        planned: What this rank writes if the guess is right.
-        same_folder: The ranks that write into the same folder as `rank`.
+        missing_parts: Gives the parts that this rank has to write under a layout, and that aren't in its snapshot.
         file_size: About how many bytes a further file may have.
     """
 
     def __init__(
-        self,
-        comparison: Comparison,
-        captured: Captured,
-        planned: Sequence[Part],
-        rank: int,
-        same_folder: Collection[int],
-        file_size: int,
+        self, comparison: Comparison, captured: Captured, missing_parts: Callable[[Layout], list[Part]], file_size: int
     ) -> None:
-        self._comparison = comparison
-        self._captured = captured
-        self._planned = planned
-        self._rank = rank
-        self._same_folder = same_folder
+        self._pending: _Pending | None = _Pending(comparison, captured, missing_parts)
+        self._amendment: _Amendment | None = None
         self._file_size = file_size
         self._download = Download(comparison.devices)  # From here the side streams follow training's work so far.
 
     def amend(self, guessed: Contents) -> Contents:
-        """Collective. Compares the tensors, and returns what really has to be written."""
-        captured = self._captured
-        with streams.on_side_streams(filter(streams.has_streams, self._comparison.devices)):
-            layout = self._comparison.finish()
-        if layout == guessed.layout:
-            return guessed
-        needed = partitioner.own_parts(captured, layout, self._rank, self._same_folder)
-        planned = set(self._planned)
-        parts = [part for part in needed if part not in planned]
-        if not parts:
+        """Returns what really has to be written. The first call compares the tensors, and is collective."""
+        pending, self._pending = self._pending, None
+        if pending:
+            self._amendment = self._compare(pending, guessed)
+        if self._amendment is None:
+            raise CheckpointError("The ranks could not compare their copies of the state, so nothing was saved.")
+        layout, files, arena, health = self._amendment
+        if arena is None:
             return guessed._replace(layout=layout)
+        return Contents([*guessed.files, *files], _Extended(guessed.payload, arena, files), health, layout)
+
+    def _compare(self, pending: _Pending, guessed: Contents) -> _Amendment:
+        comparison, captured, missing_parts = pending
+        with streams.on_side_streams(filter(streams.has_streams, comparison.devices)):
+            layout = comparison.finish()
+        parts = [] if layout == guessed.layout else missing_parts(layout)
+        if not parts:
+            return _Amendment(layout, [], None, guessed.health)
 
         files = pack(captured, parts, (), self._file_size)
+        size = Arena.size_for(files)
+        if not fits_in_memory(size):
+            raise CheckpointError(
+                f"{size / 1e6:,.0f} MB of state has begun to differ between the ranks, and there is no memory left "
+                "for a copy of it, so nothing was saved. Save again: the next save expects the difference."
+            )
         tensors: list[torch.Tensor] = [partitioner.data_of(captured, part) for part in parts]
-        arena = Arena([allocate(Arena.size_for(files))], self._comparison.devices)
+        arena = Arena([allocate(size)], comparison.devices)
         self._download.copy(arena.views(files, tensors), tensors, lambda _: None)
-        payload = _Extended(guessed.payload, arena, files)
-        return Contents([*guessed.files, *files], payload, guessed.health.extended(captured, parts, files), layout)
+        return _Amendment(layout, files, arena, guessed.health.extended(captured, parts, files))
 
 
 class _Extended:

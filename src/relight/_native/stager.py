@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from relight._native.arena_keeper import ArenaKeeper
 from relight._native.file_packer import PackedFile, pack
 from relight._native.file_writer import Payload
 from relight._native.health import HealthCheck
-from relight._native.late_comparison import Contents, LateComparison, can_afford
+from relight._native.late_comparison import Contents, LateComparison
 from relight._native.partitioner import Part
 from relight._native.schema import Holders, Layout
 from relight._native.snapshot import Arena, ArenaSupplier, Overlap, SnapshotCopy
@@ -123,14 +124,11 @@ class Stager:
     ) -> Staged:
         """Collective. `source`, `arena_for` and `later_leaders` are those of the `SaveRequest`."""
         rank = meeting.world.rank
-        same_folder = _same_folder(leaders, rank)
+        later_leaders = later_leaders or leaders
         stepped = captured.graph.stepped() if self._settings.overlap else []
         lasting = set(map(address_of, stepped)) - {0}
         holders, layout, comparison = self._agreement.reach(captured, meeting, leaders, lasting)
-        # A caller's arena is made for the files that are planned now, and has no room for more.
-        if comparison and (arena_for or not can_afford(comparison)):
-            layout, comparison = comparison.finish(), None
-        packing = self._pack(captured, layout, rank, leaders, later_leaders or leaders)
+        packing = self._pack(captured, layout, rank, leaders, later_leaders)
 
         tensors: list[Any] = captured.data
         if layout is not None:
@@ -150,7 +148,8 @@ class Stager:
             payload = StreamedPayload(tensors, source)
         late = None
         if comparison:
-            late = LateComparison(comparison, captured, packing.parts, rank, same_folder, FILE_SIZE)
+            missing_parts = functools.partial(_missing_parts, packing, captured, rank, leaders, later_leaders)
+            late = LateComparison(comparison, captured, missing_parts, FILE_SIZE)
         staged = Staged(packing.files, payload, packing.health, trees, holders, layout, self._settings.compress)
         return staged._replace(overlap=overlap, late=late, surplus=packing.surplus)
 
@@ -217,6 +216,21 @@ def _own_parts(
         return now, set()
     later = partitioner.own_parts(captured, layout, rank, _same_folder(later_leaders, rank))
     return list(dict.fromkeys([*now, *later])), set(now).difference(later)
+
+
+def _missing_parts(
+    packing: _Packing,
+    captured: Captured,
+    rank: int,
+    leaders: Sequence[int],
+    later_leaders: Sequence[int],
+    layout: Layout,
+) -> list[Part]:
+    """What `rank` has to write under `layout`, now or later, and wouldn't write there with only `packing`."""
+    parts, not_later = _own_parts(captured, layout, rank, leaders, later_leaders)
+    packed = set(packing.parts)
+    left_out_later = {packing.parts[slot.part] for file in packing.surplus for slot in file.slots} - not_later
+    return [part for part in parts if part not in packed or part in left_out_later]
 
 
 def _copy_with_overlap(
