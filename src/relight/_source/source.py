@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relight._base.boxes import Box, slabs
+from relight._ranks.host_links import HostLinks
 from relight._source.metadata import Origin
 from relight._source.publications import Publication, decode_publications
 from relight._source.read_scheduler import read_requests
@@ -75,6 +76,7 @@ class Source(ABC):
 
     def __init__(self) -> None:
         self._unfinished: set[DataFile] = set()  # The files that were read since the last `finish`.
+        self._links: HostLinks | None = None
 
     @abstractmethod
     def tree(self, component: str, rank: int | None = None) -> Any:
@@ -118,7 +120,11 @@ class Source(ABC):
 
         Pass many requests at once, because neighbours in a file share a read.
         """
-        self._unfinished |= read_requests(requests)
+        self._unfinished |= read_requests(requests, self._links)
+
+    def share_reads(self, links: HostLinks | None) -> None:
+        """While `links` are open, what the fills of a host's ranks have in common is read only once."""
+        self._links = links
 
     def finish(self) -> None:
         """Ends a series of fills. What they gave can be trusted only once this returns."""

@@ -10,6 +10,7 @@ import torch
 from relight._base.errors import CheckpointError, CorruptCheckpointError, StateMismatchError
 from relight._base.memory import collector_paused
 from relight._base.text import shorten
+from relight._ranks.host_links import linked
 from relight._ranks.world import Meeting, World
 from relight._source.source import Source
 from relight._state import restore_notes, tie_checks
@@ -68,7 +69,7 @@ def restore(
     _restore_buckets(plan, world, findings)
     ddp.forget_wrappers()
     try:
-        _sharing_corruption(meeting, lambda: _read(source, plan))
+        _sharing_corruption(meeting, lambda: _read(source, plan, meeting))
         _apply(plan, state)
     except CheckpointError as error:
         error.args = (f"{error} {PARTLY_LOADED}",)
@@ -163,11 +164,13 @@ def _restore_buckets(plan: RestorePlan, world: World, findings: Findings) -> Non
             )
 
 
-def _read(source: Source, plan: RestorePlan) -> None:
+def _read(source: Source, plan: RestorePlan, meeting: Meeting) -> None:
     """Reads every tensor into its target. From here on, the live state has changed."""
     devices.mark_changed(plan.targets.claimed_tensors)
     try:
-        source.fill(plan.targets.requests)
+        with linked(meeting) as links:
+            source.share_reads(links)
+            source.fill(plan.targets.requests)
         if plan.may_overlap:
             tie_checks.check_overlapping_targets(source, plan.targets)
     finally:
