@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from support.commands import relight_json, relight_says
 from support.folders import data_file, flip_bit, listing, steps
 
 import relight
@@ -46,6 +47,12 @@ def test_a_folder_bytes_and_paths_all_come_back(tmp_path, compress):
         checkpoint = relight.open(tmp_path / "saved")
         assert checkpoint.files == FILES
         assert checkpoint.components == list(relight.load(checkpoint)) == ["model"]
+
+
+def test_inspect_lists_them(tmp_path):
+    relight.save(state(), tmp_path, files=FILES)
+    assert relight_json("inspect", tmp_path)["files"] == {name: len(content) for name, content in FILES.items()}
+    assert "code/train.py" in relight_says("inspect", tmp_path)
 
 
 def test_the_root_shows_nothing_new_to_the_last_release(tmp_path):

@@ -87,10 +87,13 @@ def test_an_architecture_goes_both_ways(tmp_path, name):
     assert_same_folders(tmp_path / "out", tmp_path / "theirs")
 
     saved = copy.deepcopy(model.state_dict())
-    relight.restore({"model": scrambled(model)}, tmp_path / "theirs")
-    for key in model._keys_to_ignore_on_save or ():
-        saved[key] = model.state_dict()[key]
-    assert_same_tensors(model.state_dict(), saved)
+    model.save_pretrained(tmp_path / "live keys", save_original_format=False)
+    for folder in ("theirs", "live keys"):
+        restored = relight.restore({"model": scrambled(model)}, tmp_path / folder)
+        assert "couldn't be applied" not in " ".join(restored.notes)
+        for key in model._keys_to_ignore_on_save or ():
+            saved[key] = model.state_dict()[key]
+        assert_same_tensors(model.state_dict(), saved)
 
 
 ADAPTERS = {

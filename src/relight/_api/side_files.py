@@ -1,5 +1,6 @@
 """The `files=` of a save, and the `files` of a `Checkpoint`."""
 
+import contextlib
 import os
 import time
 import warnings
@@ -79,7 +80,9 @@ class SideFiles:
         if isinstance(files, CheckpointFiles):  # Its checkpoint may be pruned while the run goes on.
             files = dict(files)
         self._files = files
-        self._working_folder = os.getcwd()
+        self._working_folder = ""  # A later `chdir` mustn't change what a relative path means.
+        with contextlib.suppress(FileNotFoundError):  # The folder may have been deleted.
+            self._working_folder = os.getcwd()
         self._loaded: dict[str, _Loaded] | None = None
         self._has_warned = False
         self._recorder = PublicationRecorder() if publishes else None

@@ -114,6 +114,7 @@ def _add_stats(source: Source, entries: Sequence[InspectedValue]) -> None:
 def _as_json(source: Source, entries: Sequence[InspectedValue], with_stats: bool) -> dict[str, Any]:
     return {field: getattr(source, field) for field in _JSON_FIELDS} | {
         "classes": list(source.classes),
+        "files": {name: file.nbytes for name, file in source.side_files().contents.items()},
         "size": sum(entry.size for entry in entries),
         "tensors": [_tensor_as_json(entry, with_stats) for entry in entries if entry.leaf.is_tensor],
         "values": {entry.leaf.path: entry.leaf.value for entry in entries if not entry.leaf.is_tensor},
@@ -227,6 +228,8 @@ def _not_finite(stats: Stats | None) -> list[str]:
 def _show_labels(source: Source) -> None:
     if source.config is not None:
         _show_component("config", None, _entries_of({"config": source.config}, None))
+    files = source.side_files().contents
+    _show_list("side files", [f"{name} ({units.size(file.nbytes)})" for name, file in files.items()])
     _show_list("history", [_history_line(entry) for entry in source.history])
     _show_list("classes in its pickles", source.classes)
 

@@ -36,14 +36,21 @@ def list_side_files(top: Folder, own_paths: Collection[str]) -> StoredFiles:
     own = {path.removeprefix(top.path_of("")) for path in own_paths}
     own_folders = {name.rpartition("/")[0] for name in own} | {""}
     passed_over: dict[str, list[str]] = collections.defaultdict(list)
-    candidates = []
-    for found in folder_walk.walk(top, _may_hold_side_files):
+    candidates: list[Found] = []
+
+    def should_enter(found: Found) -> bool:
+        # Weights may lie in a folder that also has a data set, which would take minutes to list.
+        return len(candidates) < MAX_COUNT and _may_hold_side_files(found)
+
+    for found in folder_walk.walk(top, should_enter):
         folder_name = found.name.rpartition("/")[0]
         if found.name in own or found.name in own_folders or _BOOKKEEPING.fullmatch(found.name):
             continue
         is_in_place_of_ours = folder_name in own_folders and WEIGHTS.fullmatch(found.base_name)
         if found.is_astray or not is_safe(found.name):
             passed_over[_ASTRAY].append(found.name.encode(errors="replace").decode())
+        elif found.entry.is_folder and len(candidates) >= MAX_COUNT:
+            passed_over[_OVER_THE_LIMIT].append(found.name)
         elif found.entry.is_folder or is_in_place_of_ours or _WEIGHTS_FOR_OTHER_RUNTIMES.fullmatch(found.name):
             passed_over[_OTHER_WEIGHTS].append(found.name)
         else:
