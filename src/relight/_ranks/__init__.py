@@ -5,6 +5,7 @@
 - `channel.py`: what a process keeps about one group's store, from one meeting to the next.
 - `votes.py`: agreeing on the step at which to save, without waiting.
 - `byte_pipe.py`: sending a checkpoint's bytes from rank 0 to the others.
+- `host_links.py`: connections between the ranks of one host, over which they share what they read.
 - `lines.py`: connections between any two ranks, over which nodes read each other's files.
 - `pulses.py`: telling a dead host from a busy one.
 - `collectives.py`: the collectives behind `relight.distributed`. Only these use the training group itself.
