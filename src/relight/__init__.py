@@ -33,12 +33,13 @@ if TYPE_CHECKING:
     from relight._data.dataloader import DataLoader
     from relight._data.resumable import resumable
     from relight._run.checkpointer import Checkpointer
+    from relight._run.memory.option import Memory
     from relight._run.retention import Best, Every, Last
     from relight._state.report import Restored
 
 __all__ = [
     "Best", "Checkpoint", "CheckpointError", "CheckpointNotFoundError", "CheckpointWarning", "Checkpointer",
-    "Converted", "CorruptCheckpointError", "DataLoader", "Every", "Last", "Opaque", "Preempted", "RankError",
+    "Converted", "CorruptCheckpointError", "DataLoader", "Every", "Last", "Memory", "Opaque", "Preempted", "RankError",
     "Restored", "RunConflictError", "StateMismatchError", "StorageError", "UnsupportedFormatError",
     "UnsupportedValueError", "__version__", "average", "convert", "follow", "list_checkpoints", "load", "open",
     "register", "restore", "resumable", "save", "stages", "trainable",
@@ -57,6 +58,7 @@ _HOMES = {
     "_data.dataloader": ("DataLoader",),
     "_data.resumable": ("resumable",),
     "_run.checkpointer": ("Checkpointer",),
+    "_run.memory.option": ("Memory",),
     "_run.retention": ("Best", "Every", "Last"),
     "_state.report": ("Restored",),
 }

@@ -7,11 +7,12 @@ from typing import Any
 
 from relight._api.convert import Converted, convert
 from relight._base.errors import CheckpointError
-from relight._cli import terminal, units
+from relight._cli import memory_listing, terminal, units
 from relight._cli.terminal import Exit
 
 
 def run(source: str, destination: str, options: Mapping[str, Any], as_json: bool) -> Exit:
+    source = memory_listing.source_for(source)
     try:
         with terminal.reading("Converting", None):
             converted = convert(source, destination, **options)

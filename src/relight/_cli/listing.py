@@ -40,6 +40,7 @@ class Listed:
     partial: bool = False
     set_aside: bool = False  # whether a roll-back has passed over it
     non_finite: bool = False  # whether some of its parameters are NaN or infinite
+    in_memory: bool = False  # whether it is a snapshot, which isn't durable
     problem: str | None = None  # why it counts as corrupt
 
 

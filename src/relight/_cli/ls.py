@@ -4,13 +4,14 @@ import time
 from typing import Any
 
 from relight._cli import terminal, units
-from relight._cli.listing import Listed, checkpoints_at
+from relight._cli.listing import Listed
+from relight._cli.memory_listing import with_snapshots
 from relight._cli.terminal import Cell, Exit, Styled
 from relight._native import schema
 
 
 def run(path: str, as_json: bool) -> Exit:
-    listed = checkpoints_at(path)
+    listed = with_snapshots(path)
     if as_json:
         terminal.print_json([_as_json(item) for item in listed])
     elif listed:
@@ -34,6 +35,9 @@ def _show(listed: list[Listed]) -> None:
         terminal.table([row[1:] for row in rows], header[1:], right=(0, 1, 2))
     else:
         terminal.table(rows, header, right=(1, 2, 3))
+    for folder in dict.fromkeys(item.path.rpartition("/")[0] for item in listed if item.in_memory):
+        steps = ", ".join(str(item.step) for item in listed if item.path.startswith(f"{folder}/"))
+        terminal.say(f"To keep what is in memory (steps {steps}), run: relight convert {folder} DESTINATION")
     for item in listed:
         if item.problem:
             terminal.complain("warning", item.problem)
@@ -58,6 +62,7 @@ def _marks(item: Listed) -> Styled:
     marks = {
         "corrupt": item.problem,
         "newest": item.newest,
+        "in memory": item.in_memory,
         "partial": item.partial,
         "set aside": item.set_aside,
         "non-finite": item.non_finite,

@@ -19,7 +19,7 @@ from relight._base.parallel import run_each
 from relight._native import schema
 from relight._native.lineage import Lineage
 from relight._native.schema import ROOT, Root
-from relight._storage import HOLDS, LOCK, PENDING, SUPERSEDED, Entry, Folder
+from relight._storage import HOLDS, LOCK, PENDING, SNAPSHOTS, SUPERSEDED, Entry, Folder
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 
@@ -287,7 +287,8 @@ def with_our_files(folders: Iterable[Folder]) -> list[Folder]:
 def holds_only_ours(folder: Folder) -> bool:
     """Whether `folder` is empty, but for litter and what a save that never published may have left."""
     for name in folder.entries():
-        is_pending = name.startswith((ROOT, LOCK, SUPERSEDED)) and name.endswith(PENDING)
-        if not (name in (LOCK, SUPERSEDED, HOLDS) or is_pending or schema.attempt_of(name) or is_litter(name)):
+        is_pending = name.startswith((ROOT, LOCK, SUPERSEDED, SNAPSHOTS)) and name.endswith(PENDING)
+        is_bookkeeping = name in (LOCK, SUPERSEDED, HOLDS, SNAPSHOTS)
+        if not (is_bookkeeping or is_pending or schema.attempt_of(name) or is_litter(name)):
             return False
     return True

@@ -195,21 +195,23 @@ def _exchange_receipts(receipt: Receipt, staged: Staged, to: Destination, meetin
         return Receipts([Receipt(*sent) for sent in seen_by_first])
 
     def collect(messages: list[Any]) -> Receipts:
-        alike = _alike_trees(staged.holders, [stored for _, stored in messages])
+        alike = alike_trees(staged.holders, [stored for _, stored in messages], [0] * len(messages))
         return Receipts([sent for sent, _ in messages], alike)
 
     everyones, alike = meeting.decide((receipt, {name: digest(tree) for name, tree in staged.trees.items()}), collect)
     return Receipts([Receipt(*sent) for sent in everyones] if to.ledger else [], alike)
 
 
-def _alike_trees(holders: Mapping[str, Holders], stored: Sequence[Mapping[str, bytes]]) -> dict[str, Holders]:
-    """Finds the ranks that have the same tree on any node, from the hashes of the trees that each rank stores."""
+def alike_trees(
+    holders: Mapping[str, Holders], stored: Sequence[Mapping[str, bytes]], leaders: Sequence[int]
+) -> dict[str, Holders]:
+    """Who would store each tree in the folders of these `leaders`, from the hashes of those that each stores."""
     digests: list[dict[str, bytes]] = [{} for _ in stored]
     for rank, own in enumerate(digests):
         for name, held_by in holders.items():
             if (holder := partitioner.holder_for(held_by, rank)) is not None:
                 own[name] = stored[holder][name]
-    return partitioner.choose_holders(digests, [0] * len(stored))
+    return partitioner.choose_holders(digests, leaders)
 
 
 def _make_root(

@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import os
 import signal
+import sys
 import time
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self
 
@@ -16,7 +16,7 @@ from relight._api import labels
 from relight._api.checkpoint import Checkpoint, StorageOptions
 from relight._api.saver import Saver, SaveRequest
 from relight._api.side_files import Files, side_files_of
-from relight._base.errors import CheckpointError, CheckpointWarning, Preempted
+from relight._base.errors import Preempted
 from relight._check.probe import Probe, probe_for
 from relight._data import prepared_loader
 from relight._native.committer import Label
@@ -24,7 +24,11 @@ from relight._native.stager import SaveSettings
 from relight._ranks.world import DEFAULT_TIMEOUT, World
 from relight._run import resumer, retention
 from relight._run.callers import Callers
+from relight._run.memory.node_memory import NodeMemory
+from relight._run.memory.option import Memory, check_copies
+from relight._run.memory.snapshots import Snapshots
 from relight._run.run import Run
+from relight._run.saves import Saves
 from relight._run.schedule import Rule, Schedule
 from relight._run.signals import Signals
 from relight._run.trigger import Trigger
@@ -64,6 +68,8 @@ class Checkpointer:
         compress: Whether to compress the files, without loss. Only relight can then open them.
         mirror: A second folder or bucket, to copy each checkpoint to and to resume from.
         each_node: Whether each node has its own folder at `directory`, because the nodes share no disk.
+        memory: A `Memory`, to have `maybe_save` also take snapshots in the node's memory, which outlive the process.
+        copies: How many nodes hold each byte of what is kept on nodes: the snapshots, and the folders of `each_node`.
         signals: The signals on which to save and raise `Preempted`. Pass `()` to handle none.
         group: The process group, or one-dimensional device mesh, whose ranks take part. The default is all ranks.
         timeout: How many seconds to wait for another rank, its write included.
@@ -95,6 +101,8 @@ class Checkpointer:
         compress: bool = False,
         mirror: Location | None = None,
         each_node: bool = False,
+        memory: Memory | None = None,
+        copies: int = 1,
         signals: Iterable[int] | None = (signal.SIGTERM, signal.SIGUSR1),
         group: Any = None,
         timeout: float = DEFAULT_TIMEOUT,
@@ -107,6 +115,7 @@ class Checkpointer:
             raise ValueError("overlap=True copies in the background, so it can't go with background=False")
         if not (on_commit is None or callable(on_commit)):
             raise TypeError(f"on_commit must be a function, not {on_commit!r}")
+        check_copies(copies, memory, each_node)
         self._state = state
         self._gradients = gradients
         self._storage_options = storage_options
@@ -128,16 +137,25 @@ class Checkpointer:
             self._probe = probe_for(os.fspath(directory), state, self._world)
             directory = self._probe.directory
             mirror = mirror and self._probe.mirror
-            storage_options = None
+            storage_options = memory = None
 
+        folder = locate(directory, storage_options)
+        in_memory = None if memory is None else NodeMemory(os.fspath(memory.folder), folder)
         self._run = Run(
-            locate(directory, storage_options),
+            folder,
             None if mirror is None else locate(mirror, storage_options),
             retention.policies_of(keep),
             each_node=each_node,
+            copies=copies,
+            near_places=[in_memory] if in_memory else [],
             links=incremental,
             on_commit=lambda commit: on_commit and on_commit(Checkpoint(commit)),
         )
+        snapshots = None
+        if memory and in_memory:
+            schedule = Schedule(memory.every)
+            snapshots = Snapshots(in_memory, schedule, copies, self._run, self._saver, settings, self._world)
+        self._saves = Saves(self._saver, self._trigger, snapshots, self._run, self._world)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -152,9 +170,10 @@ class Checkpointer:
     def stats(self) -> dict[str, float]:
         """What this rank's finished saves have cost, as a flat dict for a logger.
 
-        It has `saves`, and `last_` and `total_` for each of `stall_seconds`, `write_seconds` and `bytes`.
+        It has `saves`, and `last_` and `total_` for each of `stall_seconds`, `write_seconds` and `bytes`. With
+        `memory`, it has the same for the snapshots, with `memory_` before each name.
         """
-        return self._saver.costs.flat()
+        return self._saves.stats()
 
     def __enter__(self) -> Self:
         self._signals.install()
@@ -165,7 +184,7 @@ class Checkpointer:
             self._signals.uninstall()
             return
         try:
-            self.close()
+            self._close(error)
         finally:
             self._world.leave(error)
             unanswered = self._signals.uninstall()
@@ -222,7 +241,8 @@ class Checkpointer:
     def maybe_save(self, step: int, *, epoch: int | None = None, metrics: Mapping[str, Any] | None = None) -> bool:
         """Saves if `every` says so or a signal has come, and returns whether it did. Call it last in each step.
 
-        It does nothing while `step` is what it last was. `epoch` and `metrics` are as for `save`.
+        It also takes a snapshot if `memory` says so, which doesn't count as a save. It does nothing while `step` is
+        what it last was. `epoch` and `metrics` are as for `save`.
         """
         if type(step) is not int or step < 0:  # This runs at every step, so the usual case skips the call.
             step = labels.count(step, "step")
@@ -232,18 +252,21 @@ class Checkpointer:
             self._signals.warn_if_unhandled()
             write_has_ended = self._saver.has_result
             if write_has_ended and self._world.size == 1:
-                self.wait()
+                self._saver.wait()
             previous = self._trigger.advance(step)
             if step != previous:
                 if self._probe:
                     self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
+                wants_snapshot = self._saves.wants_snapshot(step)
                 if self._trigger.is_due(previous, step):
                     self.save(step, epoch=epoch, metrics=metrics)
                     return True
-                self._saver.prepare(self._components, self._world.size, has_stepped=True)
+                if wants_snapshot:
+                    self._saves.take_snapshot(self._request(step, epoch, metrics, None))
+                self._saves.prepare(self._components, has_stepped=True)
             # Ranks learn of a failed write at different steps, so raising it must not keep one from a vote or a save.
             if write_has_ended:
-                self.wait()
+                self._saver.wait()
             return False
 
     def save(
@@ -266,16 +289,11 @@ class Checkpointer:
         """
         self._callers.refuse_in_child("save")
         self._callers.refuse_in_on_commit("save")
-        began = time.perf_counter()
-        state = components_of(self._state, changing=False)
         with self._callers.turn():
-            prepared_loader.track_all(state)
             step = labels.count(step, "step")
-            label = Label(step=step, epoch=labels.epoch_of(state, epoch), metrics=labels.metrics_of(metrics))
-            only = labels.component_names(only, state)
             if self._probe and only is None:
                 self._probe.reached(step, lambda: self._save_durably(step, epoch, metrics))
-            self._save(step, SaveRequest(components=state, label=label, only=only, began=began))
+            self._save(step, self._request(step, epoch, metrics, only))
 
     def record(self, step: int, metrics: Mapping[str, Any]) -> None:
         """Adds `metrics` to the checkpoint of `step`, once that is durable.
@@ -293,7 +311,7 @@ class Checkpointer:
                 self._run.record_alone(step, numbers)
                 return
             with self._world.meet(f"record metrics for step {step}") as meeting:
-                self.wait()
+                self._saver.wait()
                 self._run.record(step, numbers, meeting)
 
     def best(self, metric: str, mode: Literal["min", "max"] = "min") -> Checkpoint | None:
@@ -312,85 +330,68 @@ class Checkpointer:
 
     def wait_snapshot(self) -> None:
         """With `overlap=True`, returns once parameters and optimizer state may be changed again."""
-        self._saver.wait_snapshot()
+        self._saves.wait_snapshot()
 
     def wait(self) -> None:
         """Returns once the last save is durable, or raises its error. It doesn't wait for the mirror."""
         if not self._callers.in_child:
             with self._callers.turn_between_saves():
-                self._saver.wait()
+                self._saves.wait()
 
     def close(self) -> None:
-        """Waits for the last save and the mirror, and frees the lock and the memory. Leaving the `with` calls it."""
-        if self._callers.in_child:
-            return
+        """Waits for the last save and the mirror, and frees the lock and the memory. Leaving the `with` calls it.
+
+        It deletes the snapshots of `memory`, unless an exception is being handled.
+        """
+        if not self._callers.in_child:
+            self._close(sys.exception())
+
+    def _close(self, error: BaseException | None) -> None:
         self._callers.refuse_in_on_commit("close")
         with self._callers.turn():
             try:
-                self._saver.wait()
+                self._saves.close(is_clean=error is None or isinstance(error, Preempted))
             finally:
-                if self._saver.is_idle:  # After a second Ctrl-C the write goes on, and needs the lock and the snapshot.
-                    self._release()
-
-    def _release(self) -> None:
-        try:
-            self._run.drain()
-        finally:
-            self._saver.release()
-            self._run.release()
-            self._callers.end_training()
+                if self._saves.is_idle:
+                    self._callers.end_training()
 
     def _resume(self, request: resumer.ResumeRequest) -> Restored:
         began = time.perf_counter()
         state = components_of(self._state, changing=True)
         self._callers.begin_training()
         with self._world.meet("resume") as meeting:
-            self.wait()
+            self._saves.wait()
             self._saver.rehearse(state)
             resumed = resumer.resume(self._run, state, request, meeting)
 
-        report, source, is_fork = resumed
-        self._trigger.begin_votes(meeting)
-        self._trigger.restart(report.step if source else None)
+        report, source, _ = resumed
         self._history = resumer.history_after(resumed, labels.history_entry(state, report.step, self._world.size))
+        report.notes.extend(self._saves.go_on_from(resumed, self._history[0], meeting))
         if self._probe:
             self._probe.resumed(report)
         if source:
             logger.info("Resumed step %d from %s in %.3f s", report.step, report.path, time.perf_counter() - began)
-        if source and not is_fork:
-            self._saver.link_to(source, self._world.rank)
-        self._saver.prepare(state, self._world.size, has_stepped=False)
+        self._saves.prepare(state, has_stepped=False)
         return resumer.final_report(resumed, self._config, warns=self._world.rank == 0)
 
-    def _save(self, step: int, request: SaveRequest) -> None:
+    def _request(
+        self, step: int, epoch: int | None, metrics: Mapping[str, Any] | None, only: Iterable[str] | None
+    ) -> SaveRequest:
+        began = time.perf_counter()
+        state = components_of(self._state, changing=False)
+        prepared_loader.track_all(state)
+        label = Label(step=step, epoch=labels.epoch_of(state, epoch), metrics=labels.metrics_of(metrics))
+        names = labels.component_names(only, state)
         self._callers.begin_training()
-        with self._world.meet(f"save step {step}") as meeting:  # The `Saver` goes on with this meeting afterwards.
-            self.wait()
-            stop_signal = self._trigger.agree_on_signal(meeting)
-            self._history = self._history or [labels.history_entry(request.components, 0, self._world.size)]
-        only = None if stop_signal else request.only  # After a signal, this is the last chance for a whole checkpoint.
-        label = dataclasses.replace(
-            request.label, config=self._encoded_config, history=self._history, partial=only is not None
+        self._history = self._history or [labels.history_entry(state, 0, self._world.size)]
+        label = dataclasses.replace(label, config=self._encoded_config, history=self._history)
+        return SaveRequest(
+            components=state, label=label, only=names, gradients=self._gradients, files=self._files, began=began
         )
-        request = dataclasses.replace(request, label=label, only=only, gradients=self._gradients, files=self._files)
-        self._saver.save(request, self._run, meeting)
-        if only is None:
-            self._trigger.note_save(step)
-        if stop_signal:
-            self._preempt(stop_signal, step)
+
+    def _save(self, step: int, request: SaveRequest) -> None:
+        self._saves.save(step, request)
 
     def _save_durably(self, step: int, epoch: int | None, metrics: Mapping[str, Any] | None) -> None:
         self.save(step, epoch=epoch, metrics=metrics)
         self.wait()
-
-    def _preempt(self, number: int, step: int) -> None:
-        self.wait()
-        self._trigger.forget_signal()
-        with self._world.meet("stop") as meeting:
-            try:
-                self._run.drain()
-            except CheckpointError as error:  # The job must still leave with the code that has it requeued.
-                warnings.warn(f"Stopping at step {step}, which is saved. {error}", CheckpointWarning, stacklevel=1)
-            meeting.barrier()  # A launcher may end the other ranks as soon as the first one leaves.
-        logger.info("Stopping at step %d on %s", step, signal.Signals(number).name)
-        raise Preempted(number, step)

@@ -170,7 +170,7 @@ def check_rootless(by_node: Mapping[int, Holdings], where: str, error: type[Chec
     rootless = {path: step for holdings in by_node.values() for path, step in holdings.rootless.items()}
     if len(set(rootless.values())) > 1:
         raise error(looks_like_a_run(where, list(rootless)))
-    if rootless:
+    if rootless and not _all_held(by_node):  # With a snapshot, the run goes on.
         return (
             f"{next(iter(rootless))} has no {schema.ROOT}, as after a kill in a run's first save. The run starts "
             "afresh, and its first save deletes that folder's files."
@@ -233,7 +233,7 @@ def advice_on_health(by_node: Mapping[int, Holdings], resumed: schema.Root, line
     """What to tell the user who has resumed from a checkpoint with non-finite parameters."""
     if not resumed.non_finite:
         return None
-    healthy = max((held for held in _standing(by_node, lineage) if held.is_healthy), default=None)
+    healthy = max((held for held in _standing(by_node, lineage) if held.is_healthy and held.is_durable), default=None)
     return non_finite_warning(resumed, healthy.step if healthy else None)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,7 +21,7 @@ from relight._run import resume_candidates
 from relight._run.fetcher import Fetcher
 from relight._run.resume_candidates import Candidate, Start
 from relight._run.run import Run
-from relight._run.sites import NearPlace, Opened
+from relight._run.sites import Opened
 from relight._source.source import Source
 from relight._state import restorer
 from relight._state.report import Restored
@@ -39,7 +39,6 @@ class ResumeRequest(NamedTuple):
     broadcast: bool
     start_from: Location | None = None
     storage_options: StorageOptions = None
-    near_places: Sequence[NearPlace] = ()  # those to prefer to the run's folder, nearest first
 
 
 class Resumed(NamedTuple):
@@ -93,7 +92,7 @@ def final_report(resumed: Resumed, config: Any, warns: bool) -> Restored:
 
 
 def _resume_own(run: Run, state: MutableMapping[str, Any], request: ResumeRequest, meeting: Meeting) -> Resumed:
-    opened = run.open(meeting, request.near_places)
+    opened = run.open(meeting)
     by_node = opened.by_node
     found: list[Candidate] = []  # Like `by_node`, these two are filled only on rank 0.
     untried: list[Candidate] = []

@@ -51,6 +51,7 @@ class Run:
         policies: What to keep, or None for everything.
         each_node: Whether each node may have a folder of its own under that path.
         copies: How many of those nodes hold each byte.
+        near_places: Those that a resume prefers to the run's folder, nearest first.
         links: Whether the mirror links files that haven't changed.
         on_commit: Called on a leader with each new checkpoint, before older ones are pruned.
     """
@@ -63,6 +64,7 @@ class Run:
         *,
         each_node: bool,
         copies: int = 1,
+        near_places: Sequence[NearPlace] = (),
         links: bool,
         on_commit: Callable[[Commit], object],
     ) -> None:
@@ -73,6 +75,7 @@ class Run:
         self._policies = policies
         self._each_node = each_node
         self._copies = copies
+        self._near_places = near_places
         self._links = links
         self._on_commit = on_commit
         self._leaders: list[int] | None = None
@@ -82,6 +85,7 @@ class Run:
         self._place = Place(folder, LOCAL, self._view)
         self._mirror: Mirror | None = None
         self._sequence = 0  # of the last commit that this writer made, or found and took for its own past
+        self._last_number = 0  # the last sequence number that it has given out or skipped, also for snapshots
         self._next_gap = 0
         self._is_claimed = False
         self._writing: _Writing | None = None
@@ -92,10 +96,14 @@ class Run:
     def location(self) -> str:
         return self._folder.location
 
+    @property
+    def lineage(self) -> Lineage:
+        return self._lineage
+
     def __str__(self) -> str:
         return str(self._folder)
 
-    def open(self, meeting: Meeting, near_places: Sequence[NearPlace] = ()) -> Opened:
+    def open(self, meeting: Meeting) -> Opened:
         """Collective. Takes the locks and reads every place. Call `adopt` next to go on with what is there."""
         self._spread.drain()
         world = meeting.world
@@ -103,7 +111,7 @@ class Run:
         scans: list[list[Scan]] = []  # For each place that this rank has read, the folders that it has found there.
         on_leaders(meeting, leaders, lambda: scans.extend(self._open_places(world.rank)), lambda _: None)
 
-        near = [place.open(meeting) for place in near_places]
+        near = [place.open(meeting, [scan for found in scans for scan in found]) for place in self._near_places]
         places = [*(site for site, _ in near), Site(self._folder, leaders)]
         if self._mirror_folder:
             places.append(Site(self._mirror_folder, leaders, may_be_shared=True))
@@ -140,6 +148,10 @@ class Run:
             has_mirror = self._mirror_folder is not None
             self._spread = Spread.begin(meeting, self._folder, leaders, self._copies, has_mirror, start)
         self._sequence = max(self._sequence, newest)
+        self._last_number = max(self._last_number, newest) + self._next_gap
+        self._next_gap = 0
+        for place in self._near_places:
+            self._last_number = place.adopt(start.lineage, self._last_number)
         self._lineage = start.lineage
         self._view.follow(start.lineage, start.incomplete)
         self._is_claimed = True
@@ -152,11 +164,16 @@ class Run:
             self._leaders = find_leaders(self._folder, meeting, self._each_node)
         return self._leaders
 
+    def next_sequence(self) -> int:
+        """Gives out a place in the order of commits. The training thread may call it while a save is pending."""
+        self._last_number += 1
+        return self._last_number
+
     def reserve(self, label: Label, meeting: Meeting) -> Destination:
         """Refuses a folder that holds another run, clears debris, and gives the save its folder and its number."""
         assert label.step is not None
         step = label.step
-        leaders = self._claim(meeting)
+        leaders = self.claim(meeting)
 
         def choose(answers: dict[int, Any]) -> tuple[str, str, dict[str, float], list[Marks]]:
             placements = {leader: _Placement(*answer) for leader, answer in answers.items()}
@@ -174,8 +191,7 @@ class Run:
         self._writing = _Writing(folder, attempt, is_whole=not label.partial)
         if self._place.is_open:
             self._place.prepare(folder, attempt)
-        self._sequence += 1 + self._next_gap
-        self._next_gap = 0
+        self._sequence = self.next_sequence()
         return Destination(
             folder=folder,
             leaders=leaders,
@@ -192,6 +208,8 @@ class Run:
         if published:
             self._place.committed(published)
             try:
+                for place in self._near_places:
+                    place.note_durable(published)
                 self._on_commit(published)
             finally:
                 self._tidy(is_whole=not published.root.partial)
@@ -206,7 +224,7 @@ class Run:
 
     def record(self, step: int, metrics: Mapping[str, float], meeting: Meeting) -> None:
         """Collective. Adds rank 0's `metrics` to the checkpoints of `step`."""
-        leaders = self._claim(meeting)
+        leaders = self.claim(meeting)
         agreed = meeting.ask_first(lambda: metrics)
 
         def add() -> str | None:
@@ -265,12 +283,12 @@ class Run:
         finally:
             self._place.close()
 
-    def _claim(self, meeting: Meeting) -> list[int]:
+    def claim(self, meeting: Meeting) -> list[int]:
         """Makes sure that writing here harms no other run. Returns the leaders."""
         if not self._is_claimed:
             opened = self.open(meeting)
             try:
-                meeting.ask_first(lambda: self._refuse_another_run(opened.by_node, opened.newest))
+                meeting.ask_first(lambda: self._refuse_another_run(opened.by_node))
             except RunConflictError:
                 self.release()
                 raise
@@ -279,7 +297,9 @@ class Run:
             self.adopt(opened.newest, msgspec.msgpack.decode(agreed, type=Start), meeting)
         return self.find_leaders(meeting)
 
-    def _refuse_another_run(self, by_leader: dict[int, Holdings], newest: int) -> None:
+    def _refuse_another_run(self, by_leader: dict[int, Holdings]) -> None:
+        others = (held for each in by_leader.values() for held in each.held if held.start != self._lineage.start)
+        newest = max((held.sequence for held in others), default=0)
         is_new_writer = self._sequence == 0
         has_damaged = any(holdings.unreadable for holdings in by_leader.values())
         if newest > self._sequence or (is_new_writer and has_damaged):

@@ -32,13 +32,19 @@ class Site(NamedTuple):
 class NearPlace(Protocol):
     """A place that a resume prefers to the run's folder, such as the nodes' memory."""
 
-    def open(self, meeting: Meeting) -> tuple[Site, Sequence[Commit]]:
-        """Collective, and called once the run's folder is locked.
+    def open(self, meeting: Meeting, scans: Sequence[Scan]) -> tuple[Site, Sequence[Commit]]:
+        """Collective, and called once the run's folder is locked. Its leaders pass the `scans` of the durable places.
 
         Returns:
             The site, and on its leaders the checkpoints of this run that are anywhere below its folder. Peer copies
             beside them are found by the caller. They have to stay as they are until the resume has ended.
         """
+
+    def adopt(self, lineage: Lineage, sequence: int) -> int:
+        """The run goes on in this lineage. Returns the sequence number to count on from, which is at least that."""
+
+    def note_durable(self, commit: Commit) -> None:
+        """Called on each leader of the run's folder with the checkpoint that it has just published."""
 
 
 class Opened(NamedTuple):
