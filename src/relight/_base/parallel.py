@@ -12,6 +12,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_LONGEST_START = 0.1  # seconds. A start that takes longer may have been interrupted, and never end.
+
 
 class Task:
     """A piece of work on a thread of its own, which the interpreter waits for when it exits.
@@ -24,8 +26,8 @@ class Task:
         self._done = threading.Event()  # `Thread.join` alone can't be relied on after a KeyboardInterrupt.
         self._error: BaseException | None = None
         self._unclaimed_work = [work]  # `list.pop` is atomic, so only one thread can take the work from here.
-        self._started = False
-        self._thread = threading.Thread(target=self._run, name=name, daemon=False)
+        self._started = threading.Event()
+        self._thread = threading.Thread(target=self._run_once_started, name=name, daemon=False)
 
     def start(self) -> None:
         """Starts the work. Store the task first, so that Ctrl-C can't leave work running that nothing refers to."""
@@ -33,7 +35,7 @@ class Task:
             self._thread.start()
         except RuntimeError:  # The system is out of threads, or Python is shutting down.
             self._run()
-        self._started = True
+        self._started.set()
 
     @property
     def done(self) -> bool:
@@ -41,7 +43,7 @@ class Task:
 
     def join(self) -> None:
         """Returns when the work has ended, and leaves its error for `wait`. Any thread may call it."""
-        if not self._started:
+        if not self._started.is_set():
             self._run()  # `start` was interrupted or never called, so no thread may be coming for the work.
         self._done.wait()
         if self._thread.is_alive():
@@ -55,6 +57,11 @@ class Task:
                 raise self._error
             finally:
                 self._error = None
+
+    def _run_once_started(self) -> None:
+        # Work that began at once would keep the GIL, and the cores, from the thread that is still inside `start`.
+        self._started.wait(_LONGEST_START)
+        self._run()
 
     def _run(self) -> None:
         try:

@@ -54,7 +54,7 @@ class Agreement:
     ) -> Agreed:
         """Collective. `lasting` has the addresses of the tensors that may be compared behind training."""
         world = meeting.world
-        if world.size == 1 and not any(type(data) is Sharded for data in captured.data):
+        if world.size == 1 and Sharded not in map(type, captured.data):
             return Agreed(dict.fromkeys(captured.trees, 0), None)
 
         inventory = partitioner.inventory(captured, world.members[world.rank], lasting)
