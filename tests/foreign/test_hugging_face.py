@@ -69,6 +69,17 @@ def test_the_keys_are_worked_out_once_and_outlast_an_average_and_a_conversion(tm
     assert_same_folders(tmp_path / "out", tmp_path / "theirs")
 
 
+def test_a_second_export_changes_only_the_dtype_of_a_config_that_is_there(tmp_path):
+    model = build("GPTNeoXForCausalLM")
+    relight.save({"model": model}, tmp_path / "ours", config=model.config)
+    export(tmp_path / "ours", tmp_path / "out")
+    path = tmp_path / "out/config.json"
+    edited = json.loads(path.read_text()) | {"max_position_embeddings": 7}
+    path.write_text(json.dumps(edited))
+    assert "config.json" in " ".join(export(tmp_path / "ours", tmp_path / "out", dtype="float16", overwrite=True))
+    assert json.loads(path.read_text()) == edited | {"dtype": "float16"}
+
+
 def test_an_export_keeps_the_live_keys_without_a_config_object(tmp_path):
     model = build("MixtralForCausalLM")
     relight.save({"model": model}, tmp_path / "ours", config=model.config.to_dict())

@@ -150,6 +150,21 @@ def test_an_adapter_that_transformers_added_goes_both_ways(tmp_path):
     assert_same_tensors(fresh.state_dict(), model.state_dict())
 
 
+def test_the_adapter_of_an_attached_trainer_is_exported_as_peft_writes_it(tmp_path):
+    import peft
+
+    import relight.transformers
+
+    model = peft.get_peft_model(build("LlamaForCausalLM"), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    arguments = transformers.TrainingArguments(str(tmp_path / "run"), max_steps=1, use_cpu=True, report_to="none")
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    relight.transformers.attach(transformers.Trainer(model, arguments, train_dataset=rows)).train()
+    export(tmp_path / "run", tmp_path / "out")
+    model.save_pretrained(tmp_path / "theirs")
+    assert_same_tensors(relight.load(tmp_path / "out/adapter_model.safetensors"), relight.load(tmp_path / "theirs"))
+    assert not (tmp_path / "out/config.json").exists()
+
+
 def test_a_pipeline_is_cast_and_loads_again(tmp_path):
     import diffusers
 
@@ -159,6 +174,24 @@ def test_a_pipeline_is_cast_and_loads_again(tmp_path):
     export(tmp_path / "theirs", tmp_path / "out", dtype="bfloat16")
     assert_same_tensors(relight.open(tmp_path / "out").read("unet"), unet.to(torch.bfloat16).state_dict())
     assert isinstance(diffusers.DDPMPipeline.from_pretrained(tmp_path / "out").scheduler, diffusers.DDPMScheduler)
+
+
+def test_fsdp1_takes_a_folder_and_gives_it_back(ranks, tmp_path):
+    name = "MixtralForCausalLM"
+    build(name).save_pretrained(tmp_path / "theirs")
+
+    def job():
+        from support.layouts import fsdp1
+
+        warnings.simplefilter("ignore")
+        inner = build(name, seed=1)
+        model = fsdp1(inner)
+        relight.restore({"model": model}, tmp_path / "theirs")
+        relight.save({"model": model}, tmp_path / "ours", config=inner.config)
+
+    ranks.run(2, job)
+    export(tmp_path / "ours", tmp_path / "out")
+    assert_same_folders(tmp_path / "out", tmp_path / "theirs")
 
 
 def test_fsdp2_takes_each_folder_from_meta_and_gives_it_back(ranks, tmp_path):

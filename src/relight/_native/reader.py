@@ -97,11 +97,13 @@ class NativeSource(Source):
         files = self._variant(FILES, leader, leader, is_own=True)
         if not isinstance(files, dict) or not all(map(_is_bytes, files.values())):
             raise schema.corrupt(self.path, "has a malformed tree for its side files")
-        if problem := problem_with_names(files):
+        stored = StoredFiles(files)
+        if problem := problem_with_names(stored.contents):
             raise schema.corrupt(self.path, f"has side files that no save writes: {problem}")
-        if sum(file.nbytes for file in files.values()) > MAX_SIZE:
+        users_size = sum(file.nbytes for file in stored.contents.values())
+        if users_size > MAX_SIZE or any(file.nbytes > MAX_SIZE for file in files.values()):
             raise schema.corrupt(self.path, "claims side files that are over the limit")
-        return StoredFiles(files)
+        return stored
 
     def files_of(self, writer: int) -> list[File]:
         """The data files that a rank wrote into the folder of `commit`, unless anything has been found damaged."""

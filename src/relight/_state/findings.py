@@ -1,6 +1,6 @@
 """Collects what a restore finds as it compares a checkpoint with the live state, and words it for the user."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ class Findings:
         self._source = source
         self._problems: list[_Problem] = []
         self._missing: list[str] = []
+        self._excused: set[str] = set()
         self._unexpected: list[str] = []
         self._first_ranks_buffers: list[str] = []
         self._notes: list[str] = []
@@ -63,7 +64,12 @@ class Findings:
 
     def absent(self, path: str) -> None:
         """Records the problem that the checkpoint has nothing for a live value."""
-        self.mismatch(path, "not in the checkpoint")
+        if path not in self._excused:
+            self.mismatch(path, "not in the checkpoint")
+
+    def excuse(self, paths: Iterable[str]) -> None:
+        """Says, before planning, which live values need nothing from the checkpoint. They won't count as missing."""
+        self._excused.update(paths)
 
     def per_rank(self, path: str) -> None:
         """Records the problem that each rank stored its own value, and the number of ranks has changed since."""
@@ -81,8 +87,9 @@ class Findings:
 
     def unfilled(self, path: str, reason: str) -> None:
         """Records a live value that the checkpoint isn't meant to hold. It is missing, but that is no problem."""
-        self._missing.append(path)
-        self.inexact(f"{path} {reason}")
+        if path not in self._excused:
+            self._missing.append(path)
+            self.inexact(f"{path} {reason}")
 
     def first_ranks_buffer(self, path: str) -> None:
         """Records a buffer that differed between ranks and takes rank 0's value. All of them share one note."""

@@ -18,7 +18,6 @@ from relight._state.adapter_interface import AdapterTable
 from relight._state.component_graph import ComponentGraph, reshard_modules
 from relight._state.findings import Findings
 from relight._state.pretrained.buffers import fill_buffers, plan_buffers
-from relight._state.pretrained.excuses import ExcusingFindings
 from relight._state.pretrained.restoring import translated
 from relight._state.report import Restored
 from relight._state.restore_options import RestoreOptions
@@ -94,7 +93,7 @@ def _prepare(
     graph = ComponentGraph(state)
     reshard_modules(graph)
     stored = StoredState(source, world, options.rename)
-    findings = ExcusingFindings(source)
+    findings = Findings(source)
     real_tensors = []
     try:
         if options.transform or marks.in_use():  # A marked tensor takes a slice, which only such a source can read.

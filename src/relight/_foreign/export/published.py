@@ -65,7 +65,9 @@ def add_configs(conversion: Conversion, publication: Publication, tensors: Colle
 
     floating = {tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point}
     if prefix + CONFIG in conversion.side_files and len(floating) == 1:
-        _set_dtype(conversion, prefix + CONFIG, dtypes.NAMES[floating.pop()])
+        data = conversion.side_file_bytes(prefix + CONFIG)
+        was_cast = conversion.options.dtype is not None
+        conversion.side_files[prefix + CONFIG] = config_with_dtype(data, dtypes.NAMES[floating.pop()], was_cast)
 
 
 def holds_config(conversion: Conversion) -> bool:
@@ -88,7 +90,8 @@ def is_the_config(name: str, conversion: Conversion) -> bool:
 
 def is_compatible(first: bytes, second: bytes) -> bool:
     """Whether two configs describe one model, although either may have settings that the other leaves out."""
-    return not _parsed(first).keys().isdisjoint(_parsed(second)) and not _differing_settings(first, second)
+    have_settings_in_common = not _parsed(first).keys().isdisjoint(_parsed(second))
+    return first == second or (have_settings_in_common and not _differing_settings(first, second))
 
 
 def json_file(value: Any) -> bytes:
@@ -126,16 +129,15 @@ def _made(recipe: Recipe, tensors: Tensors) -> StoredTensor:
     return tensors[recipe.key] if isinstance(recipe, Stored) else DerivedTensor(recipe, tensors)
 
 
-def _set_dtype(conversion: Conversion, name: str, dtype: str) -> None:
+def config_with_dtype(data: bytes, dtype: str, must_name_it: bool) -> bytes:
     """Has a transformers config name the dtype of the weights, in which `from_pretrained` builds the model."""
-    config = _parsed(conversion.side_file_bytes(name))
+    config = _parsed(data)
     if "model_type" not in config:
-        return
+        return data
     changed = _with_dtype(config, dtype)
-    if conversion.options.dtype is not None and not any(changed.get(key) for key in _DTYPE_KEYS):
+    if must_name_it and not any(changed.get(key) for key in _DTYPE_KEYS):
         changed["dtype"] = dtype
-    if json_file(changed) != json_file(config):
-        conversion.side_files[name] = json_file(changed)
+    return data if json_file(changed) == json_file(config) else json_file(changed)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

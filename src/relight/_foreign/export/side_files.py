@@ -5,12 +5,13 @@ import re
 from collections.abc import Collection
 
 from relight._foreign.export.conversion import Conversion
-from relight._foreign.export.published import CONFIG, is_compatible, is_the_config
+from relight._foreign.export.published import CONFIG, config_with_dtype, is_compatible, is_the_config
 from relight._foreign.export.publisher import Files, Output
 from relight._foreign.export.segments import Segment
 from relight._foreign.side_files import WEIGHTS
 from relight._source.side_files import MAX_SIZE, folders_of
 from relight._storage import PENDING, Folder
+from relight._torch import dtypes
 
 # A file with one of these names would be read as a part of the checkpoint in its folder, or as another checkpoint.
 _READ_AS_STATE = re.compile(
@@ -35,8 +36,16 @@ def with_side_files(output: Output, conversion: Conversion, destination: Folder,
     for name, content in conversion.side_files.items():
         if name in clashing:
             continue
-        may_replace = overwrite and name != CONFIG  # People edit a config by hand, and export again.
-        if _is_free(name, destination, conversion.options.existing, may_replace):
+        if name == CONFIG and (entry := destination.stat(CONFIG)) and not entry.is_folder:
+            # People edit a config by hand and export again, so all that ever changes in theirs is the dtype.
+            old = new = destination.read(CONFIG, MAX_SIZE)
+            if overwrite and conversion.options.dtype is not None:
+                new = config_with_dtype(old, dtypes.NAMES[conversion.options.dtype], must_name_it=True)
+            if new != old:
+                beside[name] = new
+            if not is_compatible(new, conversion.side_file_bytes(name)):
+                kept.append(name)
+        elif _is_free(name, destination, conversion.options.existing, overwrite):
             beside[name] = content
         elif not _holds(destination, name, conversion.side_file_bytes(name)):
             kept.append(name)
@@ -77,6 +86,4 @@ def _holds(folder: Folder, name: str, content: bytes) -> bool:
     entry = folder.stat(base_name)
     if entry is None or entry.is_folder:
         return False
-    if name == CONFIG:
-        return is_compatible(folder.read(name, MAX_SIZE), content)
     return entry.size == len(content) and folder.read(base_name, entry.size) == content

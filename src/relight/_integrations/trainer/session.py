@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
-from transformers import PreTrainedModel, TrainerCallback
+from transformers import TrainerCallback
 
 from relight._api.checkpoint import Checkpoint
 from relight._api.restore import restore
 from relight._base.errors import Preempted, UnsupportedValueError
-from relight._integrations.trainer import hooks, model_files, start, stock_folders
+from relight._integrations.trainer import hooks, start, stock_folders
 from relight._integrations.trainer.batches import EpochBatches
 from relight._integrations.trainer.hooks import Loop, Position
 from relight._integrations.trainer.output_folder import OutputFolder
@@ -19,6 +19,7 @@ from relight._integrations.trainer.resumption import Resumed, Resumption
 from relight._integrations.trainer.start import Start
 from relight._integrations.trainer.trainer_run import TrainerRun
 from relight._native import commits
+from relight._state.pretrained.publishing import is_model_config
 from relight._storage import locate
 from relight._torch import generators, optimizers
 
@@ -207,13 +208,13 @@ class Session(TrainerCallback):  # type: ignore[misc]
         args = self._trainer.args
         self._output = OutputFolder(self._trainer)
         model = self._output.model
-        has_config = isinstance(model, PreTrainedModel) and not model_files.has_adapters(model)
+        config = getattr(model, "config", None)
         self._run = TrainerRun(
             args.output_dir,
             self._state,
             lambda: hooks.save_checkpoint(self._trainer),
             keep=self._output.rotation.keeps if args.save_total_limit else None,
-            config=model.config if has_config else None,
+            config=config if is_model_config(config) else None,
             files=self._output.settings,
             each_node=args.save_on_each_node,
             **self._options | {"on_commit": self._committed},

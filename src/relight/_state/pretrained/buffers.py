@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from relight._state.component_graph import ComponentGraph
+from relight._state.findings import Findings
 from relight._state.pretrained import transformers_rules
-from relight._state.pretrained.excuses import ExcusingFindings
 from relight._state.tensor_targets import TensorTargets
 from relight._torch import tensors
 from relight._torch.bare_copies import bare_copy
@@ -19,7 +19,7 @@ class ComputedBuffer(NamedTuple):
     value: torch.Tensor
 
 
-def plan_buffers(graph: ComponentGraph, findings: ExcusingFindings) -> list[ComputedBuffer]:
+def plan_buffers(graph: ComponentGraph, findings: Findings) -> list[ComputedBuffer]:
     """Finds the buffers that `fill_buffers` can fill, and tells `findings` that those won't be missing."""
     planned = []
     for path, anatomy in graph.modules.items():

@@ -11,7 +11,7 @@ from relight._base.tree import Node
 from relight._source.source import Source
 from relight._source.stored_tensors import StoredTensor
 from relight._state.component_graph import ComponentGraph
-from relight._state.pretrained.excuses import ExcusingFindings
+from relight._state.findings import Findings
 from relight._state.pretrained.interface import Library, Loaded
 from relight._state.pretrained.libraries import libraries_of
 from relight._state.stored_state import StoredState
@@ -31,7 +31,7 @@ class _Model(NamedTuple):
     state: dict[str, Any]  # Its state dict, under clean keys.
 
 
-def translated(stored: StoredState, graph: ComponentGraph, findings: ExcusingFindings) -> Source:
+def translated(stored: StoredState, graph: ComponentGraph, findings: Findings) -> Source:
     """Returns the checkpoint as the models' libraries would load it, and tells `findings` what those pass over.
 
     Optimizers stay as they are, since the libraries convert only weights.
@@ -85,7 +85,7 @@ def _disagrees(model: _Model, entries: dict[Any, Any], renamed: dict[str, str | 
 
 
 def _translate(
-    model: _Model, renamed: dict[str, str | None], was_live: bool, findings: ExcusingFindings, entries: dict[Any, Any]
+    model: _Model, renamed: dict[str, str | None], was_live: bool, findings: Findings, entries: dict[Any, Any]
 ) -> dict[Any, Any]:
     """Applies the rules of each library to a state dict of lazy tensors."""
     taken = set(renamed.values())
@@ -111,7 +111,7 @@ def _translate(
     return weights | {key: value for key, value in entries.items() if key not in original}
 
 
-def _report(loaded: Loaded, model: _Model, library: Library, findings: ExcusingFindings) -> None:
+def _report(loaded: Loaded, model: _Model, library: Library, findings: Findings) -> None:
     if loaded.ignored:
         findings.note(f"{model.path}: passed over, as {library.NAME} does: {shorten(loaded.ignored, 3)}")
     absent = _with_values([key for key in loaded.not_saved if key not in loaded.weights], model)
