@@ -55,6 +55,24 @@ def train(journal, place, first, options):
                 checkpointer.record(step, {"loss": 1.0})
 
 
+def train_with_snapshots(journal, place, options):
+    """Resumes, and goes on step by step. The stamp is the step."""
+    with _victim(journal) as (state, say):
+        checkpointer = relight.Checkpointer(
+            place, state, on_commit=lambda checkpoint: say("durable", checkpoint.step), signals=(), **options
+        )
+        say("begin", "resuming")
+        first = checkpointer.resume().step
+        assert stamp_of(state) == first
+        say("resumed", first)
+        for step in itertools.count(first + 1):
+            checkpointer.wait_snapshot()
+            restamp(state, step)
+            say("finished", step)
+            say("begin", "stepping")
+            checkpointer.maybe_save(step)
+
+
 def overwrite(journal, place, first, options):
     with _victim(journal) as (state, say):
         for stamp in itertools.count(first):
