@@ -165,6 +165,33 @@ def test_the_adapter_of_an_attached_trainer_is_exported_as_peft_writes_it(tmp_pa
     assert not (tmp_path / "out/config.json").exists()
 
 
+def test_a_lora_of_diffusers_restores_and_comes_back_with_its_settings(tmp_path):
+    import diffusers
+    import peft
+    import safetensors
+
+    def adapted(seed):
+        torch.manual_seed(0)
+        blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["CrossAttnUpBlock2D"]}
+        sizes = {"block_out_channels": [4], "norm_num_groups": 2, "cross_attention_dim": 4, "attention_head_dim": 2}
+        unet = diffusers.UNet2DConditionModel(**blocks, **sizes)
+        torch.manual_seed(seed)
+        unet.add_adapter(peft.LoraConfig(r=2, lora_alpha=5, target_modules=["to_q"], init_lora_weights=False))
+        return unet
+
+    def header(folder):
+        return safetensors.safe_open(tmp_path / folder / "pytorch_lora_weights.safetensors", "pt").metadata()
+
+    model, fresh = adapted(1), adapted(2)
+    model.save_lora_adapter(tmp_path / "theirs")
+    relight.restore({"model": fresh}, tmp_path / "theirs")
+    assert_same_tensors(fresh.state_dict(), model.state_dict())
+    relight.convert(tmp_path / "theirs", tmp_path / "ours")
+    export(tmp_path / "ours", tmp_path / "back")
+    assert_same_folders(tmp_path / "back", tmp_path / "theirs")
+    assert header("back") == header("theirs")
+
+
 def test_a_pipeline_is_cast_and_loads_again(tmp_path):
     import diffusers
 
