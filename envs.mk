@@ -10,9 +10,10 @@ OLDEST := $(CURDIR)/.envs/oldest
 NEWEST := $(CURDIR)/.envs/newest
 LOWEST := $(CURDIR)/.envs/lowest
 NEW_PYTHON := $(CURDIR)/.envs/python-$(NEWEST_PYTHON)
+OLDEST_TRANSFORMERS := $(CURDIR)/.envs/transformers-oldest
 TESTS ?= tests
 
-.PHONY: test-oldest test-newest test-lowest test-newest-python test-xla
+.PHONY: test-oldest test-newest test-lowest test-newest-python test-xla test-oldest-transformers
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest $(TESTS)
@@ -25,6 +26,15 @@ test-lowest: $(LOWEST)/.ready
 
 test-newest-python: $(NEW_PYTHON)/.ready
 	$(NEW_PYTHON)/bin/python -m pytest $(TESTS)
+
+# The pinned transformers is the newest that `attach` claims. The oldest goes in front of it, with what it needs.
+test-oldest-transformers: $(OLDEST_TRANSFORMERS)/.ready
+	PYTHONPATH=$(OLDEST_TRANSFORMERS) $(PYTHON) -m pytest tests/integrations/test_trainer.py
+
+$(OLDEST_TRANSFORMERS)/.ready: | .venv/.test
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target $(OLDEST_TRANSFORMERS) \
+		transformers==5.3.0 tokenizers==0.22.2 huggingface-hub==1.33.0 httpx==0.28.1 httpcore==1.0.9
+	touch $@
 
 # torch_xla needs the libpython and the C++ runtime of that environment.
 test-xla: $(OLDEST)/.xla-ready

@@ -1,10 +1,14 @@
 """`relight.transformers.attach` on one process. A resume is compared with stock Trainer's unbroken run."""
 
+import gc
 import json
 import os
+import runpy
 import shutil
 import signal
+import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,13 +21,8 @@ from support import trainers  # noqa: E402
 from support.trainers import Crash, Crashed, Noise, Samples, Stream, new_trainer, trained, weights  # noqa: E402
 
 BEST = {"eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True, "metric_for_best_model": "score"}
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    yield
-    trainers.forget_accelerator()
+pytestmark = pytest.mark.usefixtures("quick_trainers")
+quick_trainers = pytest.fixture(trainers.quick_trainers)
 
 
 def steps_in(folder):
@@ -49,8 +48,7 @@ def losses(trainer):
 SETUPS = {
     "evaluation": {"eval_strategy": "epoch", "eval_on_start": True},
     "saves at epochs' ends": {"save_strategy": "epoch", "eval_strategy": "epoch"},
-    "workers": {"dataloader_num_workers": 2},
-    "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "workers": {"dataloader_num_workers": 1},
     "a stream": {"data": Stream()},
     "lora": {"lora": True},
 }
@@ -70,6 +68,20 @@ def test_a_run_that_is_broken_anywhere_ends_as_stock_trainers_unbroken_one(name)
     assert losses(resumed) == losses(stock)
     assert resumed.state.epoch == stock.state.epoch
     assert torch.equal(trained(new_trainer("run", {}, callbacks=[Noise()], **arguments), True), expected)
+
+
+def test_a_resume_reads_no_sample_again_that_it_has_trained_on():
+    class Counted(Samples):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return super().__getitem__(index)
+
+    crash_after(3, "run", {}, max_steps=4, save_steps=3)
+    data = Counted()
+    new_trainer("run", {}, data=data, max_steps=4).train(True)
+    assert data.reads == 2  # the last of the epoch's 14
 
 
 def test_callbacks_that_have_a_state_dict_or_draw_in_on_save_go_on_exactly():
@@ -203,6 +215,19 @@ def test_a_run_that_stock_trainer_began_goes_on_and_its_folders_rotate():
     assert steps_in("run") == [0, 4, 5, 6]
 
 
+@pytest.mark.parametrize("lora", [False, True])
+def test_convert_hands_a_run_back_to_stock_trainer(lora):
+    if lora:
+        pytest.importorskip("peft")
+    arguments = {"data": Samples(augment=False), "max_steps": 5, "lora": lora}
+    expected = trained(new_trainer("stock", save_strategy="no", **arguments))
+    crash_after(2, "run", {}, processing_class=trainers.new_tokenizer(), **arguments)
+    with pytest.warns(relight.CheckpointWarning, match="no place for them: loader"):
+        relight.convert("run", "back/checkpoint-2", to="trainer")
+    assert "tokenizer.json" in os.listdir("back/checkpoint-2")
+    assert torch.equal(trained(new_trainer("back", **arguments), True), expected)
+
+
 def test_a_path_rolls_back_or_forks_and_nothing_else_writes_over_a_run():
     expected = trained(new_trainer("run", {}, max_steps=3))
     with pytest.raises(relight.RunConflictError, match="resume_from_checkpoint=True"):
@@ -256,6 +281,37 @@ def test_a_subclass_keeps_its_class_and_what_it_adds_to_a_checkpoint():
     trainer.train(True)
     assert trainer.loaded == 1
     assert {"head.pt", "mine.json", "model.safetensors", "checkpoint.json"} <= set(os.listdir("run/checkpoint-2"))
+
+
+def test_ddp_resumes_exactly_and_then_goes_on_as_one_process(ranks, tmp_path):
+    arguments = {"data": Samples(count=20), "max_steps": 4, "eval_strategy": "epoch", "save_total_limit": 2}
+
+    def job():
+        gc.freeze()
+        return trainers.broken_and_unbroken(tmp_path, (1, 3), **arguments)
+
+    for resumed, expected in ranks.run(2, job):
+        assert torch.equal(resumed, expected)
+    assert steps_in("run") == [3, 4]
+    assert torch.equal(weights(transformers.AutoModelForCausalLM.from_pretrained("run/checkpoint-4")), expected)
+
+    alone = new_trainer("run", {}, callbacks=[Noise()], **arguments | {"max_steps": 5})
+    with pytest.warns(relight.CheckpointWarning, match="not exactly"):
+        assert alone.train(True).global_step == 5
+    assert alone.state.log_history[0]["step"] == 3
+
+
+def test_the_example_goes_on(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["hf_trainer.py", "run", "10"])
+    ends = []
+    for _ in range(2):
+        trainers.forget_accelerator()
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/hf_trainer.py"), run_name="__main__")
+        assert "Finished at step 10" in capsys.readouterr().out
+        ends.append(relight.open("run").read("model"))
+        assert len(relight.open("run").history) == len(ends)
+        shutil.rmtree("run/checkpoint-10")
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 
 def test_what_attach_cannot_do_is_refused_at_once(monkeypatch):

@@ -1,8 +1,10 @@
 """Tiny runs of Hugging Face's Trainer, in which everything that a resume can get wrong changes the weights."""
 
+import gc
 import random
 
 import accelerate
+import pytest
 import torch
 import transformers
 from transformers.trainer_callback import ExportableState
@@ -27,7 +29,7 @@ class Samples(torch.utils.data.Dataset):
         return self.count
 
     def __getitem__(self, index):
-        return sample(index, self.augment)
+        return sample(range(self.count)[index], self.augment)
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -164,3 +166,21 @@ class ShardedOnCpu(transformers.Trainer):
             fsdp_version=2, auto_wrap_policy="transformer_based_wrap", cpu_ram_efficient_loading=False
         )
         self.is_fsdp_enabled = True
+
+
+def broken_and_unbroken(folder, steps, **arguments):
+    """The weights of a run that fails after each of `steps`, and those of stock Trainer's unbroken run."""
+    expected = trained(new_trainer(folder / "stock", callbacks=[Noise()], save_strategy="no", **arguments))
+    for step in steps:
+        with pytest.raises(Crashed):
+            new_trainer(folder / "run", {}, callbacks=[Noise(), Crash(step)], **arguments).train(True)
+    return trained(new_trainer(folder / "run", {}, callbacks=[Noise()], **arguments), True), expected
+
+
+def quick_trainers(tmp_path, monkeypatch):
+    """A fixture. Each `train()` collects garbage, which takes longer than a tiny run unless old objects are frozen."""
+    monkeypatch.chdir(tmp_path)
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    forget_accelerator()

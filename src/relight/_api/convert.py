@@ -105,7 +105,8 @@ def convert(
         destination: The file, folder or URL to write. For safetensors it is a folder if it exists as one or ends with
             a slash, or if the source has side files or a model's config and the name has no ending such as
             ".safetensors".
-        to: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq" or "lightning".
+        to: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq", "lightning", or "trainer" for
+            the `checkpoint-N` folder of Hugging Face's Trainer.
         overwrite: Whether to replace a checkpoint of that format at `destination`.
         component: The name of the only component to write. For torch, DCP and safetensors it is then the top level.
         rename: A dict from new names of components to stored ones, as in `{"model": "generator"}`.

@@ -146,7 +146,9 @@ def convert(
     destination: Annotated[str, Argument(metavar="DESTINATION", help="The file or folder to write.")],
     to: Annotated[
         str,
-        Option(metavar="FORMAT", help="relight, torch, safetensors, dcp, accelerate, timm, fairseq or lightning."),
+        Option(
+            metavar="FORMAT", help="relight, torch, safetensors, dcp, accelerate, timm, fairseq, lightning or trainer."
+        ),
     ] = "relight",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a checkpoint that is there.")] = False,
     component: Annotated[str | None, Option(metavar="NAME", help="Write only this component.")] = None,

@@ -129,7 +129,8 @@ def _compare(launch: Launch, unbroken: Trace, stop: int, end: int, ignore: Seque
     if not any(track.start for track in resumed.tracks.values()):
         raise _Failed(
             "The script doesn't call resume() before it trains, so it would start again from nothing. Call it always: "
-            "in a new run it gives step 0. If a flag turns it on, add that flag to the command.",
+            "in a new run it gives step 0. If a flag turns it on, add that flag to the command. With Hugging Face's "
+            "Trainer, call train(resume_from_checkpoint=True).",
             resumed,
         )
     verdict = _judge(unbroken, stopped, resumed, stop, end, ignore)

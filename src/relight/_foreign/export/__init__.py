@@ -7,7 +7,7 @@ A writer takes components from a `Conversion` and returns its files as lists of 
 
 from collections.abc import Callable
 
-from relight._foreign.export import accelerate, dcp, fairseq, handwritten, lightning, safetensors, timm
+from relight._foreign.export import accelerate, dcp, fairseq, handwritten, lightning, safetensors, timm, trainer
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.publisher import Output
 
@@ -19,4 +19,5 @@ WRITERS: dict[str, Callable[[Conversion], Output]] = {
     "timm": timm.write,
     "fairseq": fairseq.write,
     "lightning": lightning.write,
+    "trainer": trainer.write,
 }

@@ -16,10 +16,10 @@ from relight._storage import Entry, Folder
 
 STATE = "trainer_state.json"  # Trainer writes a checkpoint in place, and this file last.
 _ARGUMENTS = "training_args.bin"
-_FILES = {"optimizer": "optimizer.pt", "scheduler": "scheduler.pt", "scaler": "scaler.pt"}
+FILES = {"optimizer": "optimizer.pt", "scheduler": "scheduler.pt", "scaler": "scaler.pt"}
 _FOLDER_NAME = re.compile(r"checkpoint-\d+")
 _GENERATOR_FILE = r"rng_state(?:_(\d{1,7}))?\.pth"
-_GENERATORS = {"python": "python", "numpy": "numpy", "torch": "cpu", "cuda": "cuda", "xla": "xla"}
+GENERATORS = {"python": "python", "numpy": "numpy", "torch": "cpu", "cuda": "cuda", "xla": "xla"}
 
 
 def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
@@ -57,7 +57,7 @@ def open_weights(folder: Folder, entries: Mapping[str, Entry], name: str) -> Sou
 
 def _with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: dict[str, Any], base: Save) -> Source:
     """Opens the folder, given the part of it that holds the model and what `load` is to give for that part."""
-    files = {component: read_file(folder, file) for component, file in _FILES.items() if file in entries}
+    files = {component: read_file(folder, file) for component, file in FILES.items() if file in entries}
     states = {component: file.value for component, file in files.items()}
     if STATE in entries:
         states["trainer_state"] = read_json(folder, STATE)
@@ -76,7 +76,7 @@ def _with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: 
         arrangement,
         contents if len(contents) > 1 else contents["model"],
         [*base.files, *files.values()],
-        GeneratorFiles(folder, generator_names, _GENERATORS),
+        GeneratorFiles(folder, generator_names, GENERATORS),
     )
 
 
@@ -110,7 +110,7 @@ def missing_generators(entries: Mapping[str, Entry]) -> str | None:
 
 def _is_trainers_checkpoint(folder: Folder, entries: Mapping[str, Entry]) -> bool:
     """Tells a checkpoint without its last file from a finished model, and from a script's own `save_pretrained`."""
-    has_training_state = _FILES["optimizer"] in entries or bool(names_by_rank(entries, _GENERATOR_FILE))
+    has_training_state = FILES["optimizer"] in entries or bool(names_by_rank(entries, _GENERATOR_FILE))
     if not _FOLDER_NAME.fullmatch(folder.name):
         return has_training_state and _ARGUMENTS in entries
     if _ARGUMENTS in entries:

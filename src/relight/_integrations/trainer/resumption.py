@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from relight._api.registration import trainable
 from relight._base.errors import CheckpointWarning, StateMismatchError
-from relight._data.resumable import resumable
+from relight._data.loader import Loader
 from relight._foreign.tools.trainer import STATE
 from relight._integrations.trainer import hooks, model_files
 from relight._integrations.trainer.components import CallbackStates, LoopProgress, TrainerStateText
 from relight._integrations.trainer.hooks import Loop, Position
 from relight._integrations.trainer.output_folder import OutputFolder
+from relight._integrations.trainer.sharded_loader import with_place
 from relight._integrations.trainer.start import Start
 from relight._integrations.trainer.trainer_run import TRAINER_STATE, TrainerRun
 from relight._state.report import Restored
@@ -56,7 +57,7 @@ class Resumption:
         self._output = output
         self._text = TrainerStateText(trainer)
         self.original_loader = loop.loader
-        self.loader = resumable(loop.loader)
+        self.loader = with_place(loop.loader)
         self.progress = LoopProgress(trainer.args.gradient_accumulation_steps)
         self.callbacks = CallbackStates(trainer)
         self.model = trainer.model_wrapped
@@ -89,13 +90,19 @@ class Resumption:
         by_step = self._load_trainer_state()
         hooks.load_stock_optimizer(self._trainer, self._output.name_of(report.step))
         if model_only:
-            self._warn(f"Resumed {report.path}, but not exactly: save_only_model left out all but the weights")
+            self._warn(report, "save_only_model left out all but the weights")
         if "progress" in self._state and self.progress.accumulation != self._trainer.args.gradient_accumulation_steps:
-            self._warn(f"Resumed {report.path}, but not exactly: gradient_accumulation_steps has changed")
+            self._warn(report, "gradient_accumulation_steps has changed")
             self.loader.load_state_dict(at_outset)
         elif "progress" in self._state:
             if self.progress.has_gradients:
-                self._warn(f"Resumed {report.path}, but not exactly: the epoch had ended in the middle of an update")
+                self._warn(report, "the epoch had ended in the middle of an update")
+            if self.loader.epoch > 0 and _may_have_stale_epoch(self.original_loader):
+                self._warn(
+                    report,
+                    "persistent workers may never have heard of the dataset's set_epoch(), and the new ones do. "
+                    "Set dataloader_persistent_workers=False",
+                )
             return self._by_progress()
         return self._by_step(by_step)._replace(is_ours=True)
 
@@ -168,6 +175,13 @@ class Resumption:
     def _has_all_steps(self) -> bool:
         return bool(self._trainer.state.global_step >= self._trainer.state.max_steps)
 
-    def _warn(self, message: str) -> None:
+    def _warn(self, report: Restored, reason: str) -> None:
         if self._run.rank == 0:
-            warnings.warn(message, CheckpointWarning, stacklevel=1)
+            warnings.warn(f"Resumed {report.path}, but not exactly: {reason}", CheckpointWarning, stacklevel=1)
+
+
+def _may_have_stale_epoch(loader: Any) -> bool:
+    """Persistent workers keep their first copy of a dataset. Those of `datasets` have the epoch in shared memory."""
+    if isinstance(loader, Loader) or not getattr(loader, "persistent_workers", False):
+        return False
+    return hasattr(loader.dataset, "set_epoch") and not type(loader.dataset).__module__.startswith("datasets.")

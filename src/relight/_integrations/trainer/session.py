@@ -51,6 +51,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._generators: dict[str, Any] = {}  # as they were restored
         self._batches: EpochBatches | None = None
         self._is_in_update = False
+        self._has_finished = False
         self._owes_save = False
         self._at_save: object = None  # what `_seen_by_callbacks` gave at a save whose `on_save` is yet to come
         self._preempted: Preempted | None = None
@@ -70,7 +71,6 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._trainer.remove_callback(self)
         self._open_run.__exit__(*exception)
         if self._start:
-            self._run.close()  # A callback may have saved once more in `on_train_end`.
             self._output.sweep()
 
     def begin(self, loop: Loop) -> Position:
@@ -119,6 +119,8 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._owes_save = self._is_in_update or self._batches is None
         if self._owes_save:  # The batches of an update are all fetched at its start, so it can't be resumed halfway.
             return
+        if self._has_finished:  # A callback saves once more in `on_train_end`.
+            self._open_run.callback(self._run.close)
         trainer = self._trainer
         step = trainer.state.global_step
         self._run.wait()
@@ -164,6 +166,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         """Waits for the last save and the mirror, before Trainer looks at the checkpoints."""
         if self._batches is None:
             self._catch_up()
+        self._has_finished = True
         self._open_run.close()
         self._output.sweep()
         if not self._trainer.args.load_best_model_at_end:

@@ -1,0 +1,183 @@
+"""More of Trainer's set-ups, subclasses and models than `make test` has time for."""
+
+import gc
+import os
+
+import pytest
+import torch
+
+import relight
+
+transformers = pytest.importorskip("transformers")
+
+from support import trainers  # noqa: E402
+from support.trainers import Crash, Crashed, Noise, Samples, new_trainer, trained, weights  # noqa: E402
+
+pytestmark = pytest.mark.usefixtures("quick_trainers")
+quick_trainers = pytest.fixture(trainers.quick_trainers)
+
+
+def hub_stream():
+    import datasets
+
+    rows = datasets.Dataset.from_list([trainers.sample(index, augment=False) for index in range(16)])
+    return rows.to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=4).with_format("torch")
+
+
+class OwnLoader(transformers.Trainer):
+    def get_train_dataloader(self):
+        return relight.DataLoader(self.train_dataset, batch_size=2, shuffle=True, seed=1)
+
+
+class TorchLoader(transformers.Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, batch_size=2, shuffle=True)
+
+
+class ShortEpochs(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop = state.global_step == 2
+
+
+class Pause(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 3
+
+
+PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
+SETUPS = {
+    "an unseeded sampler": lambda: {"accelerator_config": {"use_seedable_sampler": False}},
+    "grouped by length": lambda: {"train_sampling_strategy": "group_by_length", "data": Samples(augment=False)},
+    "a shuffled stream of datasets": lambda: {"data": hub_stream()},
+    "that stream, with workers": lambda: {"data": hub_stream(), "dataloader_num_workers": 2},
+    "a stream, with persistent workers": lambda: {"data": hub_stream(), **PERSISTENT},
+    "persistent workers": lambda: PERSISTENT,
+    "relight's loader": lambda: {"cls": OwnLoader},
+    "torch's loader": lambda: {"cls": TorchLoader},
+    "an epoch that a callback ends": lambda: {"more": [ShortEpochs()]},
+    "by epochs": lambda: {"max_steps": -1, "num_train_epochs": 2.5, "dataloader_drop_last": True},
+    "bf16 and NEFTune": lambda: {"bf16": True, "neftune_noise_alpha": 5, "optim": "adafactor"},
+    "a plateau": lambda: {
+        "lr_scheduler_type": "reduce_lr_on_plateau",
+        "lr_scheduler_kwargs": {"patience": 0, "mode": "max"},
+        "metric_for_best_model": "loss",
+        "eval_strategy": "steps",
+        "eval_steps": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_broken_run_ends_as_stock_trainers_unbroken_one(name):
+    def make(folder, attach, *callbacks):
+        arguments = dict(SETUPS[name]())
+        return new_trainer(folder, attach, callbacks=[Noise(), *arguments.pop("more", ()), *callbacks], **arguments)
+
+    expected = trained(make("stock", None))
+    for step in (1, 2, 4, 7):
+        with pytest.raises(Crashed):
+            make("run", {}, Crash(step)).train(True)
+    assert torch.equal(trained(make("run", {}), True), expected)
+
+
+def test_an_epoch_that_persistent_workers_may_never_have_heard_of_is_reported():
+    arguments = {"data": trainers.Stream(), "save_strategy": "epoch", **PERSISTENT}
+    with pytest.raises(Crashed):
+        new_trainer("run", {}, callbacks=[Crash(5)], **arguments).train()
+    with pytest.warns(relight.CheckpointWarning, match="persistent workers"):
+        new_trainer("run", {}, **arguments).train(True)
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_a_run_that_a_callback_has_paused_goes_on_in_mid_epoch(strategy):
+    expected = trained(new_trainer("stock", save_strategy="no"))
+    new_trainer("run", {}, callbacks=[Pause()], save_strategy=strategy).train()
+    assert torch.equal(trained(new_trainer("run", {}, save_strategy=strategy), True), expected)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trls_trainer_resumes_exactly(lora):
+    trl = pytest.importorskip("trl")
+    import datasets
+    import peft
+
+    def make(folder, *callbacks):
+        trainers.forget_accelerator()
+        texts = datasets.Dataset.from_dict({"text": [f"w{n + 1} w3 w{15 - n} w2" for n in range(14)]})
+        adapters = peft.LoraConfig(r=2, lora_dropout=0.1, fan_in_fan_out=True, task_type="CAUSAL_LM") if lora else None
+        return trl.SFTTrainer(
+            trainers.new_model(),
+            trl.SFTConfig(folder, **trainers.ARGUMENTS | {"max_steps": 6, "bf16": False}),
+            train_dataset=texts,
+            processing_class=trainers.new_tokenizer(),
+            peft_config=adapters,
+            callbacks=list(callbacks),
+        )
+
+    expected = trained(make("stock"))
+    with pytest.raises(Crashed):
+        relight.transformers.attach(make("run", Crash(3))).train(True)
+    assert torch.equal(trained(relight.transformers.attach(make("run")), True), expected)
+    assert "README.md" in os.listdir("run")  # which its own `_save_checkpoint` writes
+
+
+TEXT = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
+SEQ2SEQ = {"vocab_size": 16, "d_model": 8, "decoder_start_token_id": 0}
+MODELS = {
+    "LlamaForCausalLM": TEXT | {"tie_word_embeddings": True},
+    "GPTNeoXForCausalLM": TEXT,
+    "MixtralForCausalLM": TEXT | {"num_key_value_heads": 1, "num_local_experts": 3},
+    "BertForMaskedLM": TEXT,
+    "T5ForConditionalGeneration": SEQ2SEQ | {"d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2},
+    "BartForConditionalGeneration": SEQ2SEQ
+    | {"encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": 1, "decoder_attention_heads": 1},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_from_pretrained_opens_a_checkpoint_of_any_architecture(name):
+    cls = getattr(transformers, name)
+    expected = trained(new_trainer("run", {}, model=cls(cls.config_class(**MODELS[name])), max_steps=1))
+    assert torch.equal(weights(cls.from_pretrained("run/checkpoint-1")), expected)
+
+
+def test_the_hub_gets_finished_files_under_their_usual_names(monkeypatch):
+    uploads = []
+
+    class Done:
+        def done(self):
+            return True
+
+    def upload(_, *, folder_path, **__):
+        uploads.append(set(os.listdir(folder_path)))
+        return Done()
+
+    monkeypatch.setattr("huggingface_hub.HfApi.upload_folder", upload)
+    monkeypatch.setattr(transformers.trainer, "upload_folder", lambda **given: upload(None, **given), raising=False)
+    trainer = new_trainer("run", {}, max_steps=2, hub_strategy="checkpoint")
+    trainer.args.push_to_hub, trainer.push_in_progress = True, None  # No repository is made.
+    trainer.train()
+    *_, top, checkpoint = uploads
+    assert len(uploads) == 4
+    assert {name for name in top if "safetensors" in name} == {"model.safetensors"}
+    assert {"checkpoint.json", "trainer_state.json", "model.safetensors"} <= checkpoint
+
+
+def test_ddp_and_fsdp_resume_exactly_with_adapters_too(ranks, tmp_path):
+    def job():
+        gc.freeze()
+        outcomes = {}
+        for name, arguments in {
+            "DDP, workers": {"dataloader_num_workers": 1, "eval_strategy": "epoch"},
+            "DDP, unseeded": {"accelerator_config": {"use_seedable_sampler": False}},
+            "DDP, a stream": {"data": trainers.Stream()},
+            "DDP, LoRA": {"lora": True},
+            "FSDP": {"cls": trainers.ShardedOnCpu},
+            "FSDP, LoRA": {"cls": trainers.ShardedOnCpu, "lora": True},
+        }.items():
+            arguments = {"data": Samples(count=20), "max_steps": 5} | arguments
+            outcomes[name] = torch.equal(*trainers.broken_and_unbroken(tmp_path / name, (1, 3), **arguments))
+        return outcomes
+
+    for outcomes in ranks.run(2, job, time_limit=280):
+        assert all(outcomes.values()), outcomes
