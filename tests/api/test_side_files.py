@@ -89,6 +89,15 @@ def test_a_run_takes_the_files_as_they_are_at_each_save_and_mirrors_and_prunes_t
         assert checkpointer.resume().exact
 
 
+def test_a_run_with_snapshots_in_memory_has_them_too(tmp_path):
+    memory = relight.Memory(tmp_path / "memory")
+    with relight.Checkpointer(tmp_path / "run", state(), files=FILES, every=2, memory=memory) as checkpointer:
+        checkpointer.resume()
+        for step in (1, 2, 3):
+            checkpointer.maybe_save(step)
+    assert relight.open(tmp_path / "run").files == FILES
+
+
 def test_an_unchanged_file_is_read_once(tmp_path, monkeypatch):
     reads = []
     read = side_files._read
@@ -151,8 +160,13 @@ def test_ranks_store_the_files_once_on_each_node(ranks, tmp_path):
         with relight.Checkpointer(tmp_path / f"node{rank // 2}", state(), files=FILES, each_node=True) as checkpointer:
             checkpointer.save(1)
         assert relight.restore(state(), tmp_path / "shared", rng=True).exact
+        with relight.Checkpointer(
+            tmp_path / f"peer{rank}", state(), files=FILES, each_node=True, copies=2
+        ) as checkpointer:
+            checkpointer.save(1)
 
     ranks.run(3, job)
+    assert all(relight.open(tmp_path / f"peer{rank}").files == FILES for rank in range(3))
     for name in ("shared", "node0", "node1"):
         assert relight.open(tmp_path / name).files == FILES
         assert len(list((tmp_path / name).rglob("__files__*"))) == 1
