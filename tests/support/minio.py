@@ -14,6 +14,13 @@ from pathlib import Path
 
 ENVS = Path(__file__).resolve().parents[2] / ".envs"
 KEY, SECRET, BUCKET = "relight-test-key", "relight-test-secret", "checkpoints"
+SETTINGS = {
+    "MINIO_ROOT_USER": KEY,
+    "MINIO_ROOT_PASSWORD": SECRET,
+    "MINIO_UPDATE": "off",
+    "MINIO_BROWSER": "off",
+    "MINIO_CALLHOME_ENABLE": "off",
+}
 
 
 def binary():
@@ -55,18 +62,11 @@ class Minio:
 @contextlib.contextmanager
 def running():
     """Starts a server that has the one bucket `BUCKET`, and deletes its data afterwards."""
-    settings = {
-        "MINIO_ROOT_USER": KEY,
-        "MINIO_ROOT_PASSWORD": SECRET,
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-        "MINIO_CALLHOME_ENABLE": "off",
-    }
     with tempfile.TemporaryDirectory(prefix="minio-") as home:
         server = Minio(free_port(), Path(home, "data"))
         (server.data / BUCKET).mkdir(parents=True)
         command = [binary(), "server", server.data, "--address", f"127.0.0.1:{server.port}"]
-        with serving(command, Path(home), settings, lambda: _fetch(f"{server.endpoint}/minio/health/cluster")):
+        with serving(command, Path(home), SETTINGS, lambda: _fetch(f"{server.endpoint}/minio/health/cluster")):
             yield server
 
 

@@ -221,7 +221,7 @@ class _Server(TensorEncoder):
             self.source.fill([Request(*pair, view) for pair, view in zip(wanted, _views(data, places), strict=True)])
             return data
         if kind == "facts":
-            value = {name: getattr(self.source, name, ()) for name in _FACTS} | {"metrics": dict(self.source.metrics)}
+            value = {name: getattr(self.source, name) for name in _FACTS} | {"metrics": dict(self.source.metrics)}
         else:
             value = getattr(self.source, kind)(*arguments)
         return torch.frombuffer(bytearray(msgspec.json.encode(self.encode(value, kind))), dtype=torch.uint8)

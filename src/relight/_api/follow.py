@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from relight._api.checkpoint import Checkpoint, StorageOptions
 from relight._base.errors import CheckpointWarning
-from relight._native import commits, schema
+from relight._native import commits, parts, schema
 from relight._native.commits import Commit, Scan
 from relight._native.holds import Claim, Hold
 from relight._storage import Folder, Location, locate
@@ -69,7 +69,8 @@ def _wait_for_later(run: Folder, sequence: int, timeout: float | None) -> Scan |
     began = time.monotonic()
     while True:
         looked = time.monotonic()
-        found = commits.scan(run)
+        found = parts.scan(run)
+        found = found._replace(commits=parts.arrived(found.commits))
         if any(commit.root.sequence > sequence for commit in found.current):
             return found
         now = time.monotonic()

@@ -46,7 +46,6 @@ class Hold:
     """
 
     def __init__(self, run: Folder) -> None:
-        self._run = run
         self._folder = run.child(HOLDS)
         self._name = secrets.token_hex(8)
         self._owner = own_record()
@@ -73,8 +72,7 @@ class Hold:
     def take(self, commit: Commit, ahead: int = 0) -> bool:
         """Holds `commit` and as many as `ahead` after it. Returns False if it has been or is being pruned."""
         self.set(Claim(commit.root.sequence, 1 + ahead, commit.root.attempt))
-        is_going = (commit.folder.name, commit.root.attempt) in announced_deletions(self._run)
-        return not is_going and commit.is_current()
+        return all(map(_stays, [commit, *commit.others]))
 
     def _keep_alive(self) -> None:
         while not self._closed.wait(_RENEWAL_SECONDS):
@@ -131,6 +129,11 @@ def held_folders(claims: Sequence[Claim], commits: Sequence[Commit]) -> set[str]
         covered = [commit for commit in commits if commit.root.sequence >= claim.first]
         held.update(commit.folder.name for commit in covered[: claim.count_held])
     return held
+
+
+def _stays(commit: Commit) -> bool:
+    is_going = (commit.folder.name, commit.root.attempt) in announced_deletions(commit.folder.parent())
+    return not is_going and commit.is_current()
 
 
 def _is_alive(content: _Content, unchanged_for: float) -> bool:

@@ -43,11 +43,8 @@ class PeerFiles:
 
     def wait_for_thanks(self, count: int) -> None:
         """Waits until each caller has thanked that often, has gone, or has asked for nothing for the timeout."""
-        began = time.monotonic()
         for server in list(self._servers):
-            while server.thanks < count and time.monotonic() < max(began, server.last_asked) + self._timeout:
-                if server.has_ended.wait(0.005):
-                    break
+            server.wait_for_thanks(count, self._timeout)
 
     def close(self) -> None:
         self._switchboard.close()
@@ -68,12 +65,13 @@ class PeerFiles:
 
 
 class _Server:
-    """Answers one caller. Only its own thread changes it."""
+    """Answers one caller. Only its own thread changes it, and any thread may wait for thanks."""
 
     def __init__(self, line: Line, folders: Sequence[Folder]) -> None:
-        self.thanks = 0
-        self.last_asked = 0.0
-        self.has_ended = threading.Event()
+        self._changed = threading.Condition()
+        self._thanks = 0
+        self._has_ended = False
+        self._last_asked = 0.0
         self._line = line
         self._folders = folders
         self._readers: dict[int, FileReader] = {}
@@ -84,7 +82,7 @@ class _Server:
         try:
             while True:
                 kind, *arguments = msgspec.msgpack.decode(self._line.receive(is_patient=True))
-                self.last_asked = time.monotonic()
+                self._last_asked = time.monotonic()
                 try:
                     result = self._do(kind, arguments)
                 except CheckpointError as error:
@@ -94,11 +92,25 @@ class _Server:
                 self._line.send(msgspec.msgpack.encode([None, None if is_data else result]))
                 if is_data:
                     self._line.send(result)
-                self.thanks += kind == "thanks"  # Only now may this rank hang up without failing the caller.
+                if kind == "thanks":  # Only now may this rank hang up without failing the caller.
+                    with self._changed:
+                        self._thanks += 1
+                        self._changed.notify_all()
         finally:
             for reader in self._readers.values():
                 reader.close()
-            self.has_ended.set()
+            with self._changed:
+                self._has_ended = True
+                self._changed.notify_all()
+
+    def wait_for_thanks(self, count: int, timeout: float) -> None:
+        began = time.monotonic()
+        with self._changed:
+            while self._thanks < count and not self._has_ended:
+                left = max(began, self._last_asked) + timeout - time.monotonic()
+                if left <= 0:
+                    return
+                self._changed.wait(min(left, threading.TIMEOUT_MAX))
 
     def _do(self, kind: str, arguments: list[Any]) -> Any:
         if kind == "open":

@@ -46,19 +46,9 @@ class Fetcher:
                 portion.writers or everyone,
                 functools.partial(self._read_root, portion.location, candidate.attempt),
             )
-            for portion in sorted(candidate.portions, key=self._distance)
+            for portion in nearest_first(candidate.portions, self._sites, self._rank)
         ]
         return CopySet(copies, candidate.world_size)
-
-    def _distance(self, portion: Portion) -> tuple[int, bool, bool, bool, int]:
-        """A nearer place comes first, and in a place this node. Ranks spread their reading over the other nodes."""
-        location = portion.location
-        leaders = self._sites[location.place].leaders
-        own_leader = leaders[self._rank]
-        is_peer_copy = schema.peer_of(location.name) is not None
-        lacks_own_part = bool(portion.writers) and self._rank not in portion.writers
-        nodes_on = (location.leader - own_leader) % len(leaders)
-        return location.place, location.leader != own_leader, is_peer_copy, lacks_own_part, nodes_on
 
     def _read_root(self, location: RootLocation, attempt: str) -> Commit:
         site = self._sites[location.place]
@@ -70,6 +60,21 @@ class Fetcher:
         assert self._files
         node = [rank for rank, leader in enumerate(site.leaders) if leader == location.leader]
         return _read_below(self._files.folder(node[self._rank % len(node)], location.place), location, attempt)
+
+
+def nearest_first(portions: Sequence[Portion], sites: Sequence[Site], rank: int) -> list[Portion]:
+    """A nearer place comes first, and in a place the rank's own node. Nodes spread their reading over the others."""
+
+    def distance(portion: Portion) -> tuple[int, bool, bool, bool, int]:
+        location = portion.location
+        leaders = sites[location.place].leaders
+        is_elsewhere = location.leader != leaders[rank]
+        is_peer_copy = schema.peer_of(location.name) is not None
+        lacks_own_part = bool(portion.writers) and rank not in portion.writers
+        nodes_on = (location.leader - leaders[rank]) % len(leaders)
+        return location.place, is_elsewhere, is_peer_copy, lacks_own_part, nodes_on
+
+    return sorted(portions, key=distance)
 
 
 def _read_below(folder: Folder, location: RootLocation, attempt: str) -> Commit:

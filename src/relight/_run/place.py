@@ -31,15 +31,18 @@ class Place:
 
     Args:
         number: Its number in `view`.
+        whole: The mirror of which `folder` may be one node's share. Readers of that have their holds there.
     """
 
-    def __init__(self, folder: Folder, number: int, view: RunView) -> None:
+    def __init__(self, folder: Folder, number: int, view: RunView, whole: Folder | None = None) -> None:
         self.folder = folder
         self._number = number
         self._view = view
         self._mutex = threading.RLock()
         self._ledger: Ledger | None = None
-        self._holds = HoldWatcher(folder)
+        self._holds = [HoldWatcher(folder)]
+        if whole and whole.location != folder.location:
+            self._holds.append(HoldWatcher(whole))
         self._condemned: list[Commit] = []  # They are kept out of the view, since a rival may delete them at any time.
         # The newest root that was here when we took the lock, or that we wrote. The view won't do for that, since
         # `refresh` needs no lock and so may take in a successor's roots.
@@ -198,7 +201,7 @@ class Place:
             unwanted: list[Commit] = []
             try:
                 # The holds are read before the roots, since a follower records its metrics before it lets go.
-                claims = self._holds.claims()
+                claims = self._claims()
                 unwanted = self._unwanted(policies)
                 held = self._held(claims) if unwanted else set()
                 unwanted = [commit for commit in unwanted if commit.folder.name not in held] + self._condemned
@@ -211,6 +214,9 @@ class Place:
                 failures = {"": error}
             self._warn_of(failures)
             return any(commit.root.attempt in in_use for commit in unwanted)
+
+    def _claims(self) -> list[Claim]:
+        return [claim for watcher in self._holds for claim in watcher.claims()]
 
     def _held(self, claims: Sequence[Claim]) -> set[str]:
         if not claims:
@@ -303,7 +309,7 @@ class Place:
             spared=spared,
             spare_replaced=spare_replaced,
         )
-        failures |= deleter.carry_out(plan, self.ledger, self._deleted, lambda: self._held(self._holds.claims()))
+        failures |= deleter.carry_out(plan, self.ledger, self._deleted, lambda: self._held(self._claims()))
 
         deleted = {(deletion.folder, name) for deletion in plan for name in deletion.files}
         for listing in listings:

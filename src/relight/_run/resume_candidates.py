@@ -130,6 +130,20 @@ def candidates(by_node: Mapping[int, Holdings], step: int | None, where: str) ->
     return found
 
 
+def without_cut_first_save(by_node: Mapping[int, Holdings]) -> dict[int, Holdings]:
+    """Leaves out a run's first checkpoint if a kill kept some node from publishing it. It was never durable."""
+    unpublished = {step for holdings in by_node.values() for step in holdings.rootless.values()}
+    durable = _group([held for held in _all_held(by_node) if held.is_durable])
+    if len(durable) != 1 or durable[0].order[0] != 1 or durable[0].step not in unpublished:
+        return dict(by_node)
+    if not durable[0].lost_ranks():
+        return dict(by_node)
+    return {
+        leader: msgspec.structs.replace(holdings, held=[held for held in holdings.held if not held.is_durable])
+        for leader, holdings in by_node.items()
+    }
+
+
 def start_with(by_node: Mapping[int, Holdings], lineage: Lineage, folder_place: int) -> Start:
     """The start that follows `lineage`. `folder_place` is the number of the run's folder, and the mirror's is next."""
     durable = _group([held for held in _standing(by_node, lineage) if held.is_durable])

@@ -15,7 +15,7 @@ from relight._api.checkpoint import StorageOptions
 from relight._api.restore import restore_from
 from relight._base.errors import CheckpointWarning, CorruptCheckpointError
 from relight._native.reader import NativeSource
-from relight._ranks.wording import sendable_text
+from relight._ranks.wording import name_ranks, sendable_text
 from relight._ranks.world import Meeting
 from relight._run import resume_candidates
 from relight._run.fetcher import Fetcher
@@ -170,6 +170,8 @@ def _conclude(
     conclusion.failed_copies = list(failed)[:_NAMED_COPIES]
     if advice := resume_candidates.advice_on_health(opened.by_node, root, lineage):
         conclusion.warnings.append(advice)
+    if lost := resumed.lost_ranks():
+        conclusion.notes.append(f"what {name_ranks(lost)} saved is lost, so other nodes' replicas stand in for it")
     if reason := resume_candidates.why_not_newest(found, resumed):
         text, is_grave = reason
         (conclusion.warnings if is_grave else conclusion.notes).append(text)

@@ -138,7 +138,7 @@ class Run:
         newest, has_rival = on_leaders(meeting, reporters, own_holdings, summarise)
         if has_rival:
             self._next_gap = schema.SEQUENCE_GAP
-        return Opened(places, len(near), by_leader, newest)
+        return Opened(places, len(near), resume_candidates.without_cut_first_save(by_leader), newest)
 
     def adopt(self, newest: int, start: Start, meeting: Meeting) -> None:
         """Collective. Takes what `open` found for this run's own past, as far as the start's lineage includes it."""
@@ -319,7 +319,7 @@ class Run:
         scans = [[local, *sites.scan_node_folders(local.nodes)]]  # The run's folder may once have been a mirror.
         if self._mirror_folder:
             if self._mirror is None:
-                place = Place(self._folders_of(rank)[MIRROR], MIRROR, self._view)
+                place = Place(self._folders_of(rank)[MIRROR], MIRROR, self._view, self._mirror_folder)
                 self._mirror = Mirror(place, self._view, self._policies, self._links)
             try:
                 own = self._open_mirror(self._mirror)

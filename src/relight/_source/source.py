@@ -45,6 +45,7 @@ class Source(ABC):
         partial: Whether it was saved with only some of the run's components.
         unfinished: A sentence on what it lacks, if its save was cut short. What it does hold can still be read.
         world_size: The number of ranks that saved it, in formats where ranks have state of their own.
+        lost_ranks: Those of them whose own state is missing, because it is on another node.
         can_resume_exactly: Whether the format holds a run's whole state, so that no part of a resume is a guess.
         records_classes: Whether it names the class of each stateful object, and holds none of its functions.
         strips_wrapper_names: Whether its reader takes a leading "module." off a model's keys.
@@ -66,6 +67,7 @@ class Source(ABC):
     partial = False
     unfinished: str | None = None
     world_size: int | None = None
+    lost_ranks: Sequence[int] = ()
     can_resume_exactly = False
     records_classes = False
     strips_wrapper_names = True

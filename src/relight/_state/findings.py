@@ -74,7 +74,7 @@ class Findings:
     def per_rank(self, path: str) -> None:
         """Records the problem that each rank stored its own value, and the number of ranks has changed since."""
         ranks = self._source.world_size
-        if getattr(self._source, "lost_ranks", ()):
+        if self._source.lost_ranks:
             self.mismatch(path, f"differs between the {ranks} ranks that saved it, and some of their values are lost")
             self.advise("Bring back the node that has them, or leave that out of the state.")
             return

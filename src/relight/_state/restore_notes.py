@@ -34,7 +34,7 @@ def note_circumstances(stored: StoredState, requests: Sequence[Request], world: 
     for note in stored.source.notes:
         findings.inexact(note)
     if stored.rank is None and stored.source.world_size == world.size:
-        findings.inexact(f"what rank {world.rank} saved is lost, so it has taken the replicas of another node")
+        findings.inexact(f"rank {world.rank} doesn't find the part that it saved")
     elif stored.rank is None:
         saved_by = stored.source.world_size
         findings.inexact(f"saved by {saved_by} ranks and restored on {world.size}, so sums and batches differ")

@@ -24,7 +24,7 @@ class StoredState:
     def __init__(self, source: Source, world: World, rename: Rename) -> None:
         self.source = source
         has_same_ranks = source.world_size in (None, world.size)
-        self.rank = world.rank if has_same_ranks and world.rank not in getattr(source, "lost_ranks", ()) else None
+        self.rank = world.rank if has_same_ranks and world.rank not in source.lost_ranks else None
         self.renames = Renames(rename)
 
     def find(self, path: str, as_outsider: bool = False) -> Any:

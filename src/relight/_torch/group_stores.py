@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from relight._base.sockets import limiting_silence
+
 # A `dist.Store`. That name is missing from builds of torch without distributed support.
 Store = Any
 
@@ -44,11 +46,19 @@ def of_default_group() -> Connection:
 def cloned(store: Store) -> Store:
     """Returns a new connection to the same keys, for calls that block. A store that can't make one is shared."""
     try:
-        return store.clone()
+        with limiting_silence(_port_of(store)):
+            return store.clone()
     except dist.DistError:
         raise
     except RuntimeError:  # A store that is written in Python need not implement `clone`.
         return store
+
+
+def _port_of(store: Store) -> int | None:
+    """The port of the store's server, if it has one."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "port", None)
 
 
 def prefixed(store: Store, prefix: str) -> Store:
