@@ -16,8 +16,8 @@ from relight._run.memory import copies
 from relight._run.peers import Peers
 
 
-def live(last, layout, run, memory, **options):
-    """Resumes, trains up to `last` and crashes. Returns the report, and the values at each step."""
+def live(last, layout, run, memory, noted=(), **options):
+    """Resumes, trains up to `last` and crashes. Returns the report, and the values at the `noted` steps."""
     state = build(layout) | {"cursor": {"rank": dist.get_rank()}}
     values = {}
     with crashing(run, state, memory, signals=(), timeout=60, **options) as checkpointer:
@@ -25,7 +25,9 @@ def live(last, layout, run, memory, **options):
             restored = checkpointer.resume()
         assert state["cursor"] == {"rank": dist.get_rank()}
         for step in range(restored.step + 1, last + 1):
-            values[step] = whole(train(state))
+            train(state)
+            if step in noted:
+                values[step] = whole(state)
             checkpointer.maybe_save(step)
     dist.barrier()
     return restored, values
@@ -45,12 +47,12 @@ def test_nodes_can_be_lost_one_after_another_and_come_back_under_other_ranks(ran
         run, a, b, c, d = (tmp_path / layout / name for name in ("run", "a", "b", "c", "d"))
         expected = whole(train(build(layout), 5))
         options |= {"every": 2, "copies": 2}
-        _, values = live(3, layout, run, (a, a, b)[rank], **options)
+        _, values = live(3, layout, run, (a, a, b)[rank], [2], **options)
         wipe(a)
         restored, _ = live(4, layout, run, (b, c, c)[rank], **options)
         assert (restored.step, restored.exact) == (3, True)
         wipe(b)
-        restored, last_values = live(5, layout, run, (d, c, d)[rank], **options)
+        restored, last_values = live(5, layout, run, (d, c, d)[rank], [5], **options)
         assert (restored.step, restored.exact) == (4, True) and not restored.path.startswith(str(run))
         assert_equal(last_values[5], expected, layout)
 
@@ -70,24 +72,24 @@ def test_nodes_can_be_lost_one_after_another_and_come_back_under_other_ranks(ran
     found, *_ = ranks.run(3, lambda: {"ddp": job("ddp", overlap=True), "fsdp2": job("fsdp2")})
     for layout, expected in found.items():  # One process takes over from the three, on one of their nodes.
         state = build("plain", seed=9)
-        with crashing(tmp_path / layout / "run", state, tmp_path / layout / "c") as checkpointer:
-            with warnings.catch_warnings(action="ignore"):
-                assert checkpointer.resume(strict=False).step == 5
+        run, memory = tmp_path / layout / "run", tmp_path / layout / "c"
+        with crashing(run, state, memory) as checkpointer, warnings.catch_warnings(action="ignore"):
+            assert checkpointer.resume(strict=False).step == 5
         assert_equal(whole(state), expected, layout)
 
 
 def test_with_too_many_nodes_lost_the_run_goes_back_to_its_checkpoint_and_says_why(ranks, tmp_path):
     def job():
         memory = tmp_path / str(dist.get_rank())
-        _, values = live(4, "fsdp2", tmp_path / "run", memory, every=lambda step: step == 2)
+        _, values = live(4, "fsdp2", tmp_path / "run", memory, [4], every=lambda step: step == 2)
         wipe(tmp_path / "1")
-        restored, again = live(4, "fsdp2", tmp_path / "run", memory)
+        restored, again = live(4, "fsdp2", tmp_path / "run", memory, [4])
         assert (restored.step, restored.exact) == (2, True) and "too many nodes" in restored.notes[0]
         assert_equal(again[4], values[4])
 
         # Here the ranks share their memory and not their disks, so a slot lacks what its rank has to write durably.
         disk = tmp_path / "disks" / str(dist.get_rank())
-        _, values = live(3, "ddp", disk, tmp_path / "shared", every=2, each_node=True)
+        _, values = live(3, "ddp", disk, tmp_path / "shared", [2], every=2, each_node=True)
         assert live(0, "ddp", disk, tmp_path / "shared", each_node=True)[0].step == 3
         assert torch.equal(relight.open(disk).read("model")["head.weight"], values[2]["head.weight"])
 

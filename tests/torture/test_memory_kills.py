@@ -35,7 +35,7 @@ def test_a_kill_loses_two_steps_at_most(tmp_path, scale, ranks, name):
     for life in range(scale(kills)):
         with noting(f"kill {life}"):
             start = functools.partial(launch, victims.train_with_snapshots, killer.journal, run, options)
-            for event, value in killer.kill(start, n, spare=life % 4):
+            for event, value in killer.kill(start, n, spare=life % 12):
                 if event == "resumed":
                     counts[f"lost {max(reached - int(value), 0)}"] += 1
                     assert int(value) >= max(reached - 2, floor)
