@@ -68,6 +68,30 @@ def test_overlap_compares_behind_training_and_saves_what_turns_out_to_differ(ran
     assert [len(differing(checkpoint)) for checkpoint in relight.list_checkpoints(tmp_path)] == [0, count, count, 0]
 
 
+def test_a_durable_save_from_a_snapshot_in_memory_has_what_turns_out_to_differ(ranks, tmp_path):
+    def job():
+        rank = dist.get_rank()
+        state = train(build("ddp"))
+        (node := tmp_path / f"node-{rank // 2}").mkdir(exist_ok=True)
+        options = {"overlap": True, "every": 2, "memory": relight.Memory(node)}
+        with relight.Checkpointer(tmp_path / "run", state, **options) as checkpointer:
+            checkpointer.resume()
+            for step in (1, 2):
+                checkpointer.wait_snapshot()
+                for moment in first_moments(state):
+                    moment.fill_(rank * (step - 1))
+                checkpointer.maybe_save(step)
+            checkpointer.wait()
+            expected = moments(state)
+            train(state)
+            assert checkpointer.resume().path.startswith(str(tmp_path / "node-"))
+            assert_equal(moments(state), expected)
+        relight.restore(train(state), tmp_path / "run")
+        assert_equal(moments(state), expected)
+
+    ranks.run(3, job)
+
+
 def test_parameters_that_differ_are_checked_for_nan_and_a_failed_comparison_frees_the_step(ranks, tmp_path):
     def job():
         state = train(build("plain"))
