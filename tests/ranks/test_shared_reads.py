@@ -1,6 +1,9 @@
 """What several ranks of a host want is read from storage once, and a neighbour's trouble costs only time."""
 
+import os
+import signal
 import sys
+import time
 import zipfile
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 import torch.distributed as dist
 from support import simulator
 from support.folders import flip_bit
+from support.ranks import Died
 
 import relight
 from relight._ranks import host_links
@@ -20,8 +24,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 def weights():
     """21 MiB, in tensors that begin and end anywhere in a block."""
-    generator = torch.Generator().manual_seed(0)
-    return {str(number): torch.randint(9, (1000, 900 + number), generator=generator).float() for number in range(6)}
+    return {str(number): torch.arange(1000.0 * (900 + number)).add_(number / 8) for number in range(6)}
 
 
 SIZE = 4 * 1000 * sum(range(900, 906))
@@ -62,7 +65,7 @@ def test_a_host_reads_each_byte_once_in_any_format(ranks, tmp_path):
         rank = dist.get_rank()
         sizes = count_reads()
         assert 1 <= bytes_to_restore(sizes, tmp_path / "plain") < 1.01
-        assert bytes_to_restore(sizes, tmp_path / "compressed") < 1.02 * compressed
+        assert bytes_to_restore(sizes, tmp_path / "compressed") < compressed + 0.005
         assert bytes_to_restore(sizes, tmp_path / "stored.pt") < 1.1
         assert bytes_to_restore(sizes, tmp_path / "plain", keys=["015", "12", "345"][rank]) < 1.01
         bytes_to_restore(sizes, tmp_path / "deflated.pt", keys=str(rank % 2))
@@ -92,6 +95,7 @@ def test_damage_is_found_and_a_broken_link_is_done_without(ranks, tmp_path):
     flip_bit(tmp_path / "damaged.pt", 9 << 20)
 
     def job():
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         sizes = count_reads()
         for name in ("damaged", "damaged.pt"):
             with pytest.raises(relight.CorruptCheckpointError, match="checksum"):
@@ -110,3 +114,28 @@ def test_damage_is_found_and_a_broken_link_is_done_without(ranks, tmp_path):
         assert bytes_to_restore(sizes, tmp_path / "sound") > 1.2
 
     ranks.run(3, job)
+
+
+def test_a_neighbour_that_dies_or_stalls_holds_nobody_up(ranks, tmp_path):
+    relight.save({"model": weights()}, tmp_path)
+
+    def job():
+        sizes = count_reads()
+        host_links._PATIENCE = 0.2
+        read = LocalReader.read_into
+
+        def after(event):
+            return lambda reader, at, buffer: (len(buffer) > 1 << 20 and event()) or read(reader, at, buffer)
+
+        if dist.get_rank() == 1:
+            LocalReader.read_into = after(lambda: time.sleep(0.5))
+        assert bytes_to_restore(sizes, tmp_path) > 1.2
+
+        host_links._PATIENCE = 1000
+        if dist.get_rank() == 1:
+            LocalReader.read_into = after(lambda: os.kill(os.getpid(), signal.SIGKILL))
+        bytes_to_restore(sizes, tmp_path)
+
+    error, died = ranks.outcomes(2, job, time_limit=60)
+    assert isinstance(error, relight.RankError) and "rank 1" in str(error)
+    assert died == Died(-signal.SIGKILL)

@@ -14,6 +14,7 @@ from relight._api.adapter_table import ADAPTERS
 from relight._api.broadcast import broadcast_source
 from relight._api.checkpoint import Checkpoint, StorageOptions, find, open_source, source_of
 from relight._base.errors import CheckpointWarning, StorageError
+from relight._base.memory import collector_paused
 from relight._base.text import shorten
 from relight._base.tree import PerRank, walk
 from relight._native import commits, parts, schema
@@ -91,8 +92,9 @@ def restore(
     options = RestoreOptions(
         strict=strict, rename=rename, transform=transform, rng=rng, device=device, hyperparameters=hyperparameters
     )
-    with world.meet("restore") as meeting:
-        restored, _ = restore_from(path, storage_options, components, options, broadcast, meeting)
+    with collector_paused(), world.meet("restore") as meeting:
+        # The source is dropped at once, so that the collector never has to walk its thousands of objects.
+        restored = restore_from(path, storage_options, components, options, broadcast, meeting)[0]
     logger.info("Restored %s in %.3f s", restored.path, time.perf_counter() - began)
     return restored
 

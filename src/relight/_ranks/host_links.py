@@ -51,8 +51,8 @@ class HostLinks:
     def send(self, rank: int, number: int, data: memoryview) -> None:
         """Sends a number, and then bytes whose length the receiver can tell from that number."""
         with self._sending[rank]:
-            self._sockets[rank].sendall(_NUMBER.pack(number))
-            self._sockets[rank].sendall(data)
+            self._sockets[rank].sendall(_NUMBER.pack(number), socket.MSG_NOSIGNAL)
+            self._sockets[rank].sendall(data, socket.MSG_NOSIGNAL)
 
     def receive_number(self, rank: int) -> int:
         return _receive_number(self._sockets[rank])
@@ -123,7 +123,7 @@ def _connect(
             _configure(link, patience)
             if other < rank:
                 link.connect(f"{prefix}/{other}")
-                link.sendall(_NUMBER.pack(rank))
+                link.sendall(_NUMBER.pack(rank), socket.MSG_NOSIGNAL)
             _require_same_user(link)
             neighbour = other if other < rank else _receive_number(link)
         except BaseException:

@@ -21,6 +21,8 @@ from relight._torch.transfers import PinnedRing
 
 Place = Callable[[Read, memoryview], None]  # Makes the copies of a read, from a buffer that has its bytes.
 
+_MOST_BUFFERS = 8  # A thread takes one only when its neighbour has begun to send, so they can't all be stuck.
+
 
 class Want(NamedTuple):
     """The bytes that a rank wants of one window."""
@@ -104,7 +106,7 @@ class SharedReads:
                 yield
             return
         longest = max(read.stop - read.start for read in self._reads)
-        with PinnedRing(len(self._expected), longest, devices) as ring:
+        with PinnedRing(min(len(self._expected), _MOST_BUFFERS), longest, devices) as ring:
             tasks = [Task(functools.partial(self._receive, rank, place, ring), "relight-io") for rank in self._expected]
             try:
                 with self._closing_on_error():
