@@ -201,6 +201,9 @@ class _PeerFolder(Folder):
     def reader(self, name: str) -> FileReader:
         return _PeerReader(self._client, self._number, (*self._path, name))
 
+    def identity_of(self, name: str) -> str:
+        return self.path_of(name)  # The name of a data file says which save and which rank wrote it.
+
     def link(self, name: str, source: Folder, source_name: str) -> bool:
         return False
 
