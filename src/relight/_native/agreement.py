@@ -31,7 +31,7 @@ class Agreed(NamedTuple):
 
     Attributes:
         layout: It is None when one process writes only whole tensors. While there is a `comparison`, it is a guess.
-        comparison: What the ranks have yet to compare, if anything. Every rank has to finish it before the next round.
+        comparison: What the ranks have yet to compare, if anything. All finish it at one point of the meeting.
     """
 
     holders: dict[str, Holders]
@@ -93,9 +93,7 @@ class Comparison:
         self.devices = {held.values.device for held in self._held}
         self.differing: Sequence[str] = ()
 
-    def finish(
-        self,
-    ) -> Layout:
+    def finish(self) -> Layout:
         """Collective. Returns the true layout. The tensors are read on the calling thread's current streams."""
         held, self._held = self._held, []  # The `Agreement` keeps this object, and must not keep the tensors alive.
         self.differing = _find_differing(_hash(held, self._on_device), self._meeting)
