@@ -29,11 +29,12 @@ test-newest-python: $(NEW_PYTHON)/.ready
 
 # The pinned transformers is the newest that `attach` claims. The oldest goes in front of it, with what it needs.
 test-oldest-transformers: $(OLDEST_TRANSFORMERS)/.ready
-	PYTHONPATH=$(OLDEST_TRANSFORMERS) $(PYTHON) -m pytest tests/integrations/test_trainer.py
+	PYTHONPATH=$(OLDEST_TRANSFORMERS) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(PYTHON) -m pytest -p pytest_timeout tests/integrations/test_trainer.py
 
 $(OLDEST_TRANSFORMERS)/.ready: | .venv/.test
 	$(PYTHON) -m pip install --quiet --upgrade --no-deps --target $(OLDEST_TRANSFORMERS) \
-		transformers==5.3.0 tokenizers==0.22.2 huggingface-hub==1.33.0 httpx==0.28.1 httpcore==1.0.9
+		transformers==5.3.0 tokenizers==0.22.2 huggingface-hub==1.33.0 httpx==0.28.1 httpcore==1.0.9 kernels==0.12.3
 	touch $@
 
 # torch_xla needs the libpython and the C++ runtime of that environment.

@@ -36,6 +36,7 @@ def attach(trainer: T, **options: Any) -> T:
 
     Raises:
         TypeError: `trainer` is not a `Trainer`, or there is no such option.
+        ValueError: Its `output_dir` is a URL.
         UnsupportedValueError: It uses DeepSpeed, or this version of transformers lacks a method that relight needs.
 
     Example:
@@ -55,6 +56,8 @@ def attach(trainer: T, **options: Any) -> T:
         locate(options["mirror"], options.get("storage_options"))  # It raises now, and not when training begins.
     if "timeout" in options:
         checked_timeout(options["timeout"])
+    if "://" in str(trainer.args.output_dir):
+        raise ValueError("Trainer writes into output_dir itself. Name a folder there, and pass the bucket as mirror=.")
     _refuse_engines(trainer)
     hooks.install(trainer, functools.partial(Session, options=options))
     return trainer

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.commands import relight_json
 
 import relight
 
@@ -174,6 +175,20 @@ def test_training_goes_on_while_a_checkpoint_is_being_written():
     assert waited == [True, True]
 
 
+def test_a_resume_takes_a_snapshot_and_makes_up_for_a_save_that_only_memory_has(tmp_path):
+    arguments = {"max_steps": 6, "save_steps": 4}
+    options = {"memory": relight.Memory(tmp_path / "memory")}
+    expected = trained(new_trainer("stock", callbacks=[Noise()], **arguments))
+    crash_after(3, "run", options, [Noise()], **arguments)
+    assert steps_in("run") == []
+    crash_after(4, "run", options, [Noise()], **arguments)
+    assert [start["step"] for start in relight.open("run").history] == [0, 3]
+    shutil.rmtree("run/checkpoint-4")  # as if the kill had come before the commit
+    assert torch.equal(trained(new_trainer("run", options, callbacks=[Noise()], **arguments), True), expected)
+    assert steps_in("run") == [4, 6]
+    assert not list((tmp_path / "memory").rglob("*.safetensors"))
+
+
 def test_lora_stores_only_the_adapters_and_peft_opens_them():
     peft = pytest.importorskip("peft")
     expected = trained(new_trainer("run", {}, lora=True, max_steps=2))
@@ -226,6 +241,32 @@ def test_convert_hands_a_run_back_to_stock_trainer(lora):
         relight.convert("run", "back/checkpoint-2", to="trainer")
     assert "tokenizer.json" in os.listdir("back/checkpoint-2")
     assert torch.equal(trained(new_trainer("back", **arguments), True), expected)
+
+
+def test_the_command_line_prunes_our_plain_files_and_nothing_of_anyone_elses():
+    crash_after(1, "run", None, max_steps=4)
+    trainer = new_trainer("run", {}, max_steps=4)
+    trainer.train(True)
+    relight.save({"model": trainer.model}, "run/checkpoint-100", step=100)
+    Path("run/checkpoint-3/notes.txt").write_text("mine")
+    (listed,) = Path("run/checkpoint-3").glob("plain-*.json")
+    listed.write_text(json.dumps([*json.loads(listed.read_text()), "../checkpoint-1/config.json"]))
+    stock = sorted(os.listdir("run/checkpoint-1"))
+    assert [checkpoint.step for checkpoint in relight.follow("run", timeout=0)] == [2, 3, 4]
+    os.remove("run/checkpoint-2/checkpoint.json")  # as if a kill had cut a save or a prune short
+
+    assert relight_json("prune", "run", "--keep", 1)["removed"] == ["run/checkpoint-3"]
+    assert steps_in("run") == [1, 3, 4, 100]
+    assert (sorted(os.listdir("run/checkpoint-1")), os.listdir("run/checkpoint-3")) == (stock, ["notes.txt"])
+    assert "checkpoint-4" in str(relight_json("verify", "run")) + str(relight_json("ls", "run"))
+
+
+def test_a_resume_mends_the_plain_files_that_a_kill_in_a_second_save_of_the_step_has_taken():
+    expected = trained(new_trainer("run", {}, max_steps=1))
+    for name in ("trainer_state.json", "model.safetensors.index.json"):
+        os.remove(f"run/checkpoint-1/{name}")
+    new_trainer("run", {}, max_steps=1).train(True)
+    assert torch.equal(weights(transformers.AutoModelForCausalLM.from_pretrained("run/checkpoint-1")), expected)
 
 
 def test_a_path_rolls_back_or_forks_and_nothing_else_writes_over_a_run():
@@ -320,6 +361,9 @@ def test_what_attach_cannot_do_is_refused_at_once(monkeypatch):
         relight.transformers.attach(trainer, every=5)
     with pytest.raises(TypeError, match=r"takes a transformers\.Trainer"):
         relight.transformers.attach(trainer.model)
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="pass the bucket as mirror="):
+        patch.setattr(trainer.args, "output_dir", "s3://bucket/run")
+        relight.transformers.attach(trainer)
     with monkeypatch.context() as patch, pytest.raises(relight.UnsupportedValueError, match="DeepSpeed"):
         patch.setattr(trainer, "is_deepspeed_enabled", True)
         relight.transformers.attach(trainer)

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,6 +121,83 @@ def test_trls_trainer_resumes_exactly(lora):
         relight.transformers.attach(make("run", Crash(3))).train(True)
     assert torch.equal(trained(relight.transformers.attach(make("run")), True), expected)
     assert "README.md" in os.listdir("run")  # which its own `_save_checkpoint` writes
+
+
+@pytest.mark.parametrize("options", [{"compress": True}, {"incremental": True}, {"background": False}])
+def test_every_way_to_write_resumes_exactly_also_with_a_model_that_is_no_pretrained_one(options):
+    class Plain(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = trainers.new_model()
+
+        def forward(self, input_ids, labels):
+            return self.inner(input_ids, labels=labels)
+
+    expected = trained(new_trainer("stock", model=Plain(), save_strategy="no"))
+    with pytest.raises(Crashed):
+        new_trainer("run", options, model=Plain(), callbacks=[Crash(3)]).train()
+    assert torch.equal(trained(new_trainer("run", options, model=Plain()), True), expected)
+
+
+def test_a_batch_size_that_trainer_has_found_is_used_again():
+    class Tight(transformers.Trainer):
+        def training_step(self, model, inputs, *more):
+            if len(inputs["labels"]) > 2:
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(model, inputs, *more)
+
+    arguments = {"cls": Tight, "auto_find_batch_size": True, "per_device_train_batch_size": 3}
+    arguments |= {"data": Samples(augment=False), "max_steps": 5}
+    expected = trained(new_trainer("stock", **arguments))
+    with pytest.raises(Crashed):
+        new_trainer("run", {}, callbacks=[Crash(2)], **arguments).train(True)
+    assert torch.equal(trained(new_trainer("run", {}, **arguments), True), expected)
+
+
+def test_save_only_model_resumes_the_weights_and_says_so():
+    with pytest.raises(Crashed):
+        new_trainer("run", {}, callbacks=[Crash(2)], save_only_model=True).train()
+    with pytest.warns(relight.CheckpointWarning, match="save_only_model"):
+        assert new_trainer("run", {}, max_steps=3).train(True).global_step == 3
+
+
+def test_one_trainer_goes_on_after_its_own_failure_and_a_damaged_checkpoint():
+    expected = trained(new_trainer("stock", save_strategy="no"))
+    crash = Crash(3)
+    trainer = new_trainer("run", {}, callbacks=[crash])
+    with pytest.raises(Crashed):
+        trainer.train()
+    crash.step = None
+    (damaged,) = Path("run/checkpoint-3").glob("optimizer-*")
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    with pytest.warns(relight.CheckpointWarning, match="corrupt"):
+        assert torch.equal(trained(trainer, True), expected)
+
+
+def test_ranks_resume_from_a_peers_memory_and_from_folders_of_their_own(ranks, tmp_path):
+    def job():
+        gc.freeze()
+        rank = torch.distributed.get_rank()
+        arguments = {"data": Samples(count=20), "max_steps": 5, "save_steps": 4}
+        expected = trained(new_trainer(tmp_path / "stock", **arguments))
+
+        options = {"memory": relight.Memory(tmp_path / f"memory-{rank}"), "copies": 2}
+        with pytest.raises(Crashed):
+            new_trainer(tmp_path / "run", options, callbacks=[Crash(2)], **arguments).train(True)
+        torch.distributed.barrier()
+        if rank == 0:
+            shutil.rmtree(tmp_path / "memory-0")
+        from_memory = trained(new_trainer(tmp_path / "run", options, callbacks=[Crash(0)], **arguments), True)
+
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+        own = tmp_path / f"node-{rank}"
+        with pytest.raises(Crashed):
+            new_trainer(own, {}, callbacks=[Crash(4)], save_on_each_node=True, **arguments).train(True)
+        from_node = trained(new_trainer(own, {}, callbacks=[Crash(0)], save_on_each_node=True, **arguments), True)
+        opened = weights(transformers.AutoModelForCausalLM.from_pretrained(own / "checkpoint-5"))
+        return [torch.equal(each, expected) for each in (from_memory, from_node, opened)]
+
+    assert ranks.run(2, job, time_limit=280) == [[True] * 3] * 2
 
 
 TEXT = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}

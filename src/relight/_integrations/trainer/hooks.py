@@ -213,6 +213,12 @@ def has_own_model_files(trainer: Any) -> bool:
     return any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in ("_save", "save_model"))
 
 
+def loads_own_files(trainer: Any) -> bool:
+    """Whether a subclass reads more from a checkpoint's folder than Trainer does."""
+    names = ("_load_optimizer_and_scheduler", "_load_scaler")
+    return any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in names)
+
+
 def reads_checkpoints(callback: Any) -> bool:
     """Whether a callback's `on_save` may look into the checkpoint's folder."""
     method = getattr(callback.on_save, "__func__", None)

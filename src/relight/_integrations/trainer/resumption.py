@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from relight._api.registration import trainable
 from relight._base.errors import CheckpointWarning, StateMismatchError
 from relight._data.loader import Loader
+from relight._foreign.component_names import dig
 from relight._foreign.tools.trainer import STATE
 from relight._integrations.trainer import hooks, model_files
 from relight._integrations.trainer.components import CallbackStates, LoopProgress, TrainerStateText
@@ -18,6 +19,7 @@ from relight._integrations.trainer.output_folder import OutputFolder
 from relight._integrations.trainer.sharded_loader import with_place
 from relight._integrations.trainer.start import Start
 from relight._integrations.trainer.trainer_run import TRAINER_STATE, TrainerRun
+from relight._native import schema
 from relight._state.report import Restored
 from relight._state.restorer import PARTLY_LOADED
 
@@ -33,12 +35,14 @@ class Resumed(NamedTuple):
         is_ours: Whether one of our checkpoints was restored.
         has_place: Whether the loader's place and the loop's progress came with it.
         is_finished: Whether the training had ended there.
+        is_due: Whether Trainer's schedule had asked this run for a checkpoint there.
     """
 
     position: Position
     is_ours: bool = False
     has_place: bool = False
     is_finished: bool = False
+    is_due: bool = False
     stock_path: str | None = None
 
 
@@ -88,7 +92,8 @@ class Resumption:
             return Resumed(Position(0, 0))
 
         by_step = self._load_trainer_state()
-        hooks.load_stock_optimizer(self._trainer, self._output.name_of(report.step))
+        is_due = start.parent is None and self._was_due()
+        self._load_files_of_subclass(report)
         if model_only:
             self._warn(report, "save_only_model left out all but the weights")
         if "progress" in self._state and self.progress.accumulation != self._trainer.args.gradient_accumulation_steps:
@@ -103,8 +108,22 @@ class Resumption:
                     "persistent workers may never have heard of the dataset's set_epoch(), and the new ones do. "
                     "Set dataloader_persistent_workers=False",
                 )
-            return self._by_progress()
-        return self._by_step(by_step)._replace(is_ours=True)
+            return self._by_progress()._replace(is_due=is_due)
+        return self._by_step(by_step)._replace(is_ours=True, is_due=is_due)
+
+    def _was_due(self) -> bool:
+        return bool(dig(self._text.restored, "stateful_callbacks", "TrainerControl", "args", "should_save"))
+
+    def _load_files_of_subclass(self, report: Restored) -> None:
+        """A subclass reads what it has added to a checkpoint's folder when Trainer would load the optimizer."""
+        if not hooks.loads_own_files(self._trainer):
+            return
+        folders = [Path(report.path or ""), self._output.folder_of(report.step)]
+        for folder in folders:
+            if folder.is_dir() and any(schema.is_plain_list(path.name) for path in folder.iterdir()):
+                hooks.load_stock_optimizer(self._trainer, str(folder))
+                return
+        self._warn(report, f"it lacks any files that {type(self._trainer).__name__} adds to a checkpoint's folder")
 
     def _fill_state(self, model_only: bool, without: tuple[str, ...] = ()) -> None:
         trainer = self._trainer

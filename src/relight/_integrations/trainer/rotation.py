@@ -29,6 +29,9 @@ class Rotation:
         self._over_the_limit: set[int] = set()
         self._unwanted: frozenset[int] = frozenset()
 
+    def __contains__(self, step: object) -> bool:
+        return step in self._steps
+
     def take_in(self, whole: Iterable[int], unfinished: Iterable[int]) -> None:
         """Takes the steps that the run has as it starts. What a kill cut short takes no checkpoint's place."""
         self._steps = sorted(set(whole))

@@ -51,6 +51,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._generators: dict[str, Any] = {}  # as they were restored
         self._batches: EpochBatches | None = None
         self._is_in_update = False
+        self._has_begun = False
         self._has_finished = False
         self._owes_save = False
         self._at_save: object = None  # what `_seen_by_callbacks` gave at a save whose `on_save` is yet to come
@@ -81,6 +82,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._parts = Resumption(self._trainer, loop, self._run, self._state, self._output)
         self._resumed = self._parts.resume(self._start)
         self._batches = None
+        self._has_begun = False
         self._is_in_update = False
         self.stock_path = self._resumed.stock_path
         self.is_catching_up = self._resumed.is_ours
@@ -90,11 +92,9 @@ class Session(TrainerCallback):  # type: ignore[misc]
         return self._resumed.position
 
     def open_epoch(self, epoch: int) -> EpochBatches:
-        is_first = self._batches is None
-        taken = self._resumed.position.batches if is_first else 0
+        taken = self._resumed.position.batches if self._batches is None else 0
+        self._catch_up()
         self._batches = EpochBatches(self._parts.original_loader, self._parts.loader, epoch, taken)
-        if is_first:
-            self._catch_up()
         if self._resumed.is_finished:  # Only what follows the last update is left to do.
             self._batches.stop()
             self._trainer.control.should_training_stop = True
@@ -116,7 +116,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
 
     def save(self) -> None:
         """Stands in for Trainer's save."""
-        self._owes_save = self._is_in_update or self._batches is None
+        self._owes_save = self._is_in_update or not self._has_begun
         if self._owes_save:  # The batches of an update are all fetched at its start, so it can't be resumed halfway.
             return
         if self._has_finished:  # A callback saves once more in `on_train_end`.
@@ -164,8 +164,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
 
     def finish(self) -> None:
         """Waits for the last save and the mirror, before Trainer looks at the checkpoints."""
-        if self._batches is None:
-            self._catch_up()
+        self._catch_up()
         self._has_finished = True
         self._open_run.close()
         self._output.sweep()
@@ -189,7 +188,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
             )
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
-        if self._batches is None and self._resumed.position.batches == 0:
+        if self._resumed.position.batches == 0:
             self._catch_up()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
@@ -251,6 +250,9 @@ class Session(TrainerCallback):  # type: ignore[misc]
 
     def _catch_up(self) -> None:
         """Sets what Trainer and its callbacks may have changed on their way back to where the checkpoint was saved."""
+        if self._has_begun:
+            return
+        self._has_begun = True
         self._parts.callbacks.hand_over()
         if self.is_catching_up:
             self.is_catching_up = False
@@ -258,10 +260,20 @@ class Session(TrainerCallback):  # type: ignore[misc]
                 hooks.set_unlogged_loss(self._trainer, self._parts.progress.loss, self._parts.progress.last_logged)
             self._output.mend(self._trainer.state.global_step)
             generators.restore(self._generators)
+            if self._resumed.is_due and self._trainer.state.global_step not in self._output.rotation:
+                self._save_again()
+
+    def _save_again(self) -> None:
+        """Makes up for a save of which a kill has left only the snapshot in memory."""
+        trainer = self._trainer
+        hooks.save_checkpoint(trainer)
+        trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        self._at_save = None
 
     def _note_progress(self) -> None:
         batches = self._batches
-        assert batches is not None
+        if batches is None:  # It is still as it was restored.
+            return
         progress = self._parts.progress
         progress.batches = batches.taken
         progress.loss, progress.last_logged = hooks.unlogged_loss(self._trainer)
