@@ -95,21 +95,23 @@ def seed(number):
 
 
 def fit(
-    callbacks=(), *, model=Model, train=shuffled, val=None, ckpt_path=None, attach=None, package=pl, seeded=0, **options
+    callbacks=(), *, model=Model, train=shuffled, val=None, data=None, ckpt_path=None, attach=None, package=pl, seeded=0, **options
 ):
     """Returns the trainer. With `attach=False` it is Lightning's alone."""
     seed(seeded + (torch.distributed.get_rank() if torch.distributed.is_initialized() else 0))
-    has_saver = any(isinstance(callback, package.callbacks.ModelCheckpoint) for callback in callbacks)
+    if callable(options.get("strategy")):
+        options["strategy"] = options["strategy"]()
+    has_saver = any(isinstance(callback, package.callbacks.Checkpoint) for callback in callbacks)
     options = QUIET | {"max_epochs": 3, "enable_checkpointing": has_saver, "devices": 1} | options
     trainer = package.Trainer(callbacks=list(callbacks), **options)
     if attach is not False:
         relight.lightning.attach(trainer, **attach or {})
-    trainer.fit(model(), train(), val and val(), ckpt_path=ckpt_path)
+    trainer.fit(model(), train and train(), val and val(), datamodule=data and data(), ckpt_path=ckpt_path)
     return trainer
 
 
 def weights(trainer):
-    state = trainer.lightning_module.state_dict()
+    state = trainer.strategy.model.state_dict()
     return {name: value.full_tensor() if hasattr(value, "full_tensor") else value for name, value in state.items()}
 
 
@@ -123,7 +125,7 @@ def keep_all(folder, **options):
 
 def inexact_resumes(folder, savers, others=list, every=1, **options):
     """Fits without relight, then with it, and then from each checkpoint. Returns those that end otherwise."""
-    expected = weights(fit(others(), attach=False, **options))
+    expected = weights(fit(others(), **options | {"attach": False}))
     assert are_equal(weights(fit([*others(), *savers(folder)], **options)), expected), "attach changed the weights"
     paths = sorted(folder.glob("*.ckpt"))[::every]
     assert len(paths) > 1
@@ -133,3 +135,55 @@ def inexact_resumes(folder, savers, others=list, every=1, **options):
         if not are_equal(weights(resumed), expected):
             wrong.append(path.name)
     return wrong
+
+
+def validation(**options):
+    """The options of a fit that validates, and whose weights depend on the result."""
+    return {"val": lambda: DataLoader(Samples(6), 2, **options), "model": lambda: Model("val")}
+
+
+class SavesEverywhere(pl.Callback):
+    """Saves in every hook from which a resume is exact, once it has a folder."""
+
+    def __init__(self, folder=None):
+        self.folder = folder
+
+    def save(self, trainer, hook):
+        if self.folder and not trainer.sanity_checking:
+            batches = trainer.fit_loop.epoch_loop.batch_progress.total.ready
+            trainer.save_checkpoint(self.folder / f"{batches:02}-{trainer.current_epoch}-{hook}.ckpt")
+
+
+_HOOKS = "train_start train_epoch_start train_batch_end validation_start validation_end train_epoch_end train_end"
+for _hook in _HOOKS.split():
+    setattr(SavesEverywhere, f"on_{_hook}", lambda self, trainer, *_, hook=_hook: self.save(trainer, hook))
+
+
+def everywhere(top):
+    """A `savers` for `inexact_resumes`."""
+    return lambda folder: [SavesEverywhere(folder if folder == top else None)]
+
+
+class Sharded(Model):
+    def configure_model(self):
+        if hasattr(self.trainer.strategy, "_device_mesh"):
+            from torch.distributed.fsdp import fully_shard
+
+            self.net[1] = nn.LayerNorm(8)
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+def sharded_strategy(kind, whole):
+    """`whole` is the setting under which Lightning itself would write one file."""
+    if kind == "model parallel":
+        world = torch.distributed.get_world_size()
+        return pl.strategies.ModelParallelStrategy(world, 1, save_distributed_checkpoint=not whole)
+
+    class OnAnyDevice(pl.strategies.FSDPStrategy):
+        """Lightning refuses its own class on a CPU, where torch's FSDP has to be given the device."""
+
+        def _setup_model(self, model):
+            options = {"device_id": self.root_device, "use_orig_params": True}
+            return torch.distributed.fsdp.FullyShardedDataParallel(model, **options)
+
+    return OnAnyDevice(state_dict_type="full" if whole else "sharded")

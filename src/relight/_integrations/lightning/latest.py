@@ -8,6 +8,7 @@ from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointError, CheckpointWarning, RunConflictError, StorageError
 from relight._integrations.lightning.mirror import Mirror
 from relight._integrations.lightning.overrides import is_a, lightning_module
+from relight._integrations.lightning.paths import is_resumable
 from relight._integrations.lightning.store import Store
 from relight._native import commits
 from relight._native.commits import Commit
@@ -127,8 +128,7 @@ def _as_candidate(folder: Folder, owner: Any, is_named_last: bool, is_local: boo
         return []
     found = commits.find_commit(folder) if entry.is_folder else None
     if isinstance(found, Commit):
-        has_only_weights = "callbacks" not in found.root.components
-        return [] if has_only_weights else [_Candidate(is_named_last, found.root.time, is_local, folder.location)]
+        return [_Candidate(is_named_last, found.root.time, is_local, folder.location)] if is_resumable(found) else []
     # Lightning wrote it, or its root is damaged, of which the attempt to load it will tell.
     if found is None and not (is_named_last and is_local):
         return []

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointError, CheckpointWarning, StorageError
 from relight._base.parallel import Task
+from relight._integrations.lightning.paths import is_resumable
 from relight._native import commits
 from relight._native.commits import Commit
 from relight._native.copier import Copier
@@ -16,7 +17,7 @@ from relight._storage import Folder
 
 
 class Mirror:
-    """Copies checkpoints on a thread of its own, and removes a copy only once all that was saved before is there.
+    """Copies checkpoints on a thread of its own, and removes a copy only once what was saved in its place is there.
 
     Lightning's checkpoints form no run: each has a name of its own, and `last.ckpt` is replaced again and again. So
     this mirrors folders by name, and leaves it to `ModelCheckpoint` what to keep.
@@ -128,13 +129,13 @@ class Mirror:
     def _take_turn(self) -> bool:
         """Copies all that is waiting, and then removes what was unwanted before. Returns whether there was work."""
         with self._changed:
-            to_copy = list(self._to_copy)
+            to_copy = list(self._to_copy.values())
             to_remove = list(self._to_remove.values())
             self._is_running = bool(to_copy or to_remove)
             if not self._is_running:
                 return False
-        copied = [self._copy(location) for location in reversed(to_copy)]
-        if all(copied):
+        copied = [commit for commit in reversed(to_copy) if self._copy(commit.folder.location)]
+        if len(copied) == len(to_copy) or any(map(is_resumable, copied)):
             for folder in to_remove:
                 self._remove(folder)
         return True

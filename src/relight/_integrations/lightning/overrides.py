@@ -35,7 +35,8 @@ def override(target: object, name: str, replacement: Method) -> None:
 
     No class changes, so the trainer can still be pickled, as `ddp_spawn` needs.
     """
-    setattr(target, name, functools.partial(replacement, getattr(target, name)))
+    original = vars(target).get(name) or functools.partial(_call_class_method, target, name)
+    setattr(target, name, functools.partial(replacement, original))
 
 
 @contextlib.contextmanager
@@ -51,6 +52,10 @@ def muted(targets: Iterable[object], *names: str) -> Iterator[None]:
                     stack.callback(own.pop, name)
                 own[name] = _do_nothing
         yield
+
+
+def _call_class_method(target: object, name: str, /, *arguments: Any, **options: Any) -> Any:
+    return getattr(type(target), name)(target, *arguments, **options)
 
 
 def _do_nothing(*_: object) -> None:

@@ -79,6 +79,11 @@ def remove(folder: Folder) -> None:
         SingleFolder(folder).remove()
 
 
+def is_resumable(commit: Commit) -> bool:
+    """False for a checkpoint that was saved with `save_weights_only`."""
+    return "callbacks" in commit.root.components
+
+
 def whole(folder: Folder) -> Folder:
     """`folder`, or what came before it if Lightning takes it for the newest and its first write was cut short."""
     parent = folder.parent()
@@ -96,7 +101,6 @@ def whole(folder: Folder) -> Folder:
                 f"{folder} was cut short while it was written, and no whole relight checkpoint is beside it. Name "
                 "another as ckpt_path, or delete it to start afresh."
             )
-        # One that was saved with `save_weights_only` has no callbacks, and can't be resumed from.
-        earlier = max(found, key=lambda commit: ("callbacks" in commit.root.components, commit.root.time)).folder
+        earlier = max(found, key=lambda commit: (is_resumable(commit), commit.root.time)).folder
     warnings.warn(f"{folder} was cut short while it was written. Taking {earlier} instead.", CheckpointWarning, 3)
     return earlier

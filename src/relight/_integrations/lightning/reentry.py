@@ -93,7 +93,7 @@ class Reentry:
             self._bookmarker.note_stop(stop)
         if not self._is_own:
             generators.derive(place["generators"], self._world.rank)
-            return [f"it was saved by {self._bookmark['ranks']} of the trainer's {self._world.size} ranks", *reasons]
+            return [f"it was saved by {self._bookmark['ranks']} ranks, and now there are {self._world.size}", *reasons]
         reasons += self._restore_rank(place)
         return reasons + generators.restore(place["generators"])
 
