@@ -10,8 +10,10 @@ from torch.nn.parallel import DistributedDataParallel
 from relight._base.errors import StateMismatchError, UnsupportedValueError
 from relight._data import prepared_loader
 from relight._foreign.component_names import numbered
-from relight._torch import optimizers
-from relight._torch.sharding import is_dtensor
+from relight._state.adapters.file_hooks import WithFileHooks
+from relight._torch import fsdp1, fsdp2, optimizers
+from relight._torch.sharding import local_part
+from relight._torch.wrappers import Anatomy
 
 __all__ = ["state"]
 
@@ -26,6 +28,9 @@ def state(accelerator: Any) -> dict[str, Any]:
     first call on, relight follows each pass of the prepared loaders. A pass that began earlier may not resume
     exactly, and the restore's `notes` then say so.
 
+    The hooks given to `register_save_state_pre_hook` are called at each save, and the files that they write are stored.
+    Those given to `register_load_state_pre_hook` are called with those files, once the rest has been restored.
+
     Args:
         accelerator: The script's `accelerate.Accelerator`.
 
@@ -36,7 +41,7 @@ def state(accelerator: Any) -> dict[str, Any]:
           `model_1`, and so on. A loader's `epoch` is the epoch to go on with.
         - `scaler`: the gradient scaler, if there is one.
         - `custom_0`, `custom_1` and so on: what was given to `register_for_checkpointing`.
-        - `extra`: the count of `accumulate`, and between two updates, this process's gradients so far.
+        - `extra`: the count of `accumulate`, the hooks' files, and between two updates, this process's gradients.
 
     Raises:
         TypeError: `accelerator` is not an `Accelerator`.
@@ -88,6 +93,11 @@ def _models(accelerator: Any) -> list[torch.nn.Module]:
     return [wrappers.get(id(model), model) for model in models]
 
 
+def _holds_unreduced_gradients(model: torch.nn.Module) -> bool:
+    anatomy = Anatomy(model)
+    return fsdp1.has_unreduced_gradients(anatomy) or fsdp2.has_unreduced_gradients(anatomy)
+
+
 def _tracked_loaders(accelerator: Any) -> list[object]:
     """Returns the accelerator's loaders, with each of Accelerate's own replaced by what follows its passes."""
     loaders = []
@@ -98,10 +108,11 @@ def _tracked_loaders(accelerator: Any) -> list[object]:
     return loaders
 
 
-class Accumulation:
+class Accumulation(WithFileHooks):
     """The component that holds how far `accelerator.accumulate` has got, and between two updates, the gradients.
 
-    It has no state of its own, and reads and writes the accelerator's. Its name is stored in checkpoints.
+    It has no state of its own, and reads and writes the accelerator's, whose hooks it calls too. Its name is stored in
+    checkpoints.
     """
 
     def __init__(self, accelerator: Any) -> None:
@@ -109,19 +120,17 @@ class Accumulation:
 
     def state_dict(self) -> dict[str, Any]:
         gradients = {}
-        has_sharded_parameters = False
         is_between_updates = not self._accelerator.sync_gradients
-        if is_between_updates:
+        are_inside_fsdp = is_between_updates and any(map(_holds_unreduced_gradients, self._accelerator._models))
+        if is_between_updates and not are_inside_fsdp:
             for position, parameter in enumerate(self._parameters()):
-                if is_dtensor(parameter):
-                    has_sharded_parameters = True
-                elif parameter.grad is not None:
-                    gradients[position] = parameter.grad.detach()
+                if parameter.grad is not None:
+                    gradients[position] = local_part(parameter.grad).detach()
         return {
             "step": self._accelerator.step,
             "sync_gradients": self._accelerator.sync_gradients,
             "gradients": gradients,
-            "sharded": has_sharded_parameters,
+            "sharded": are_inside_fsdp,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -130,15 +139,43 @@ class Accumulation:
         self._accelerator.sync_gradients = state.get("sync_gradients", True)
         gradients = state.get("gradients", {})
         for position, parameter in enumerate(self._parameters()):
-            gradient = gradients.get(position)
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            parameter.grad = None
+            if position in gradients:
+                parameter.grad = torch.zeros_like(parameter)
+                local_part(parameter.grad).copy_(gradients[position])
+
+    def has_save_hooks(self) -> bool:
+        return bool(self._accelerator._save_model_state_pre_hook)
+
+    def has_load_hooks(self) -> bool:
+        return bool(self._accelerator._load_model_state_pre_hook)
+
+    def call_save_hooks(self, folder: str) -> None:
+        accelerator = self._accelerator
+        weights = [accelerator.get_state_dict(model, unwrap=False) for model in self._models_for_hooks()]
+        for hook in accelerator._save_model_state_pre_hook.values():
+            hook(list(accelerator._models), weights, folder)
+
+    def call_load_hooks(self, folder: str) -> None:
+        models = self._models_for_hooks()
+        for hook in self._accelerator._load_model_state_pre_hook.values():
+            hook(models, folder)
+
+    def _models_for_hooks(self) -> list[torch.nn.Module]:
+        """Returns the models that Accelerate would leave to the hooks, which FSDP's are not."""
+        if self._accelerator.distributed_type == "FSDP":
+            return []
+        return list(self._accelerator._models)
 
     def _relight_check(self, state: Mapping[str, Any]) -> list[str]:
         """Raises if `state` can't be used, and otherwise returns the reasons why a resume from it isn't exact."""
         if "step" not in state:
             raise StateMismatchError("the stored value is not an accelerator's")
         if state.get("sharded"):
-            return ["saved between two updates, and the gradients so far of sharded parameters are not stored"]
+            return [
+                "saved between two updates, while FSDP held gradients that it had not reduced, which are not stored; "
+                "save after an update, or set sync_each_batch=True"
+            ]
         return []
 
     def _parameters(self) -> list[torch.Tensor]:

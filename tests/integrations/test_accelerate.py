@@ -1,7 +1,10 @@
 import collections
+import os
+from pathlib import Path
 
 import pytest
 import torch
+from support.accelerated import losses_after_resume
 from support.loading import seed_all
 from support.training import Tally
 from torch import nn
@@ -226,3 +229,71 @@ def test_folder_of_save_state_restores_less_its_loader(tmp_path):
 def test_state_takes_only_an_accelerator():
     with pytest.raises(TypeError, match="Accelerator"):
         relight.accelerate.state({})
+
+
+def add_hooks(job, seen, lossy=False):
+    """As the scripts of diffusers do, they take a model out of Accelerate's hands."""
+
+    def save(models, weights, folder):
+        seen.append((len(models), len(weights)))
+        rank = job.accelerator.process_index
+        Path(folder, f"notes/{rank}").mkdir(parents=True)
+        Path(folder, f"notes/{rank}/empty").touch()
+        if rank == 0:
+            head = weights.pop()
+            torch.save({key: value.half() if lossy else value for key, value in head.items()}, f"{folder}/head.pt")
+
+    def load(models, folder):
+        seen.append(sorted(os.listdir(f"{folder}/notes")))
+        if job.accelerator.num_processes == len(seen[-1]):
+            models.pop().load_state_dict(torch.load(f"{folder}/head.pt"))
+
+    job.accelerator.register_save_state_pre_hook(save)
+    job.accelerator.register_load_state_pre_hook(load)
+    return job
+
+
+def test_hooks_are_called_once_and_their_files_come_back(tmp_path):
+    seen = []
+    with relight.Checkpointer(tmp_path, add_hooks(Job(0), seen).state()) as checkpointer:
+        checkpointer.resume()
+        checkpointer.save(1)
+    assert relight.restore(add_hooks(Job(1), seen).state(), tmp_path, rng=True).exact
+    assert seen == [(2, 2), ["0"]]
+    assert "head.pt" in relight.restore(Job(1).state(), tmp_path, rng=True).notes[0]
+
+
+def test_report_says_when_hooks_spoil_a_resume_or_are_left_out(tmp_path):
+    relight.save(add_hooks(Job(0), [], lossy=True).state(), tmp_path / "lossy")
+    restored = relight.restore(add_hooks(Job(1), []).state(), tmp_path / "lossy", rng=True)
+    assert not restored.exact and "model_1/weight" in restored.notes[0]
+    relight.save(Job(0).state(), tmp_path / "without")
+    assert "not called" in relight.restore(add_hooks(Job(1), []).state(), tmp_path / "without").notes[0]
+
+
+def test_load_hooks_get_the_folder_that_save_state_wrote(tmp_path):
+    saved, seen = add_hooks(Job(0), []), []
+    saved.accelerator.save_state(tmp_path)
+    job = add_hooks(Job(1), seen)
+    relight.restore({name: job.state()[name] for name in ("model", "extra")}, tmp_path)
+    assert torch.equal(job.head.weight, saved.head.weight)
+
+
+def test_two_processes_share_their_hooks_files_and_resume_under_fsdp(ranks, tmp_path):
+    def run():
+        seen = []
+        relight.save(add_hooks(Job(0), seen).state(), tmp_path / "hooks")
+        assert relight.restore(add_hooks(Job(1), seen).state(), tmp_path / "hooks", rng=True).exact
+        assert seen[-1] == ["0", "1"]
+        for version in (1, 2):
+            for stop, options in [(2, {}), (3, {"sync_each_batch": True})]:
+                restored, expected, losses = losses_after_resume(tmp_path / "fsdp", version, stop, **options)
+                assert restored.exact and losses == expected, (version, stop, restored.notes)
+            restored, _, _ = losses_after_resume(tmp_path / "fsdp", version, 3)
+            assert "sync_each_batch" in restored.notes[0]
+
+    ranks.run(2, run)
+    seen = []
+    state = add_hooks(Job(1), seen).state()
+    relight.restore({name: state[name] for name in ("model", "extra")}, tmp_path / "hooks")
+    assert seen == [["0", "1"]]

@@ -2,7 +2,7 @@
 
 from relight._data.loader_adapter import LoaderAdapter
 from relight._state.adapter_interface import AdapterTable
-from relight._state.adapters import generator, module, optimizer, scheduler, stateful, third_party_loaders
+from relight._state.adapters import file_hooks, generator, module, optimizer, scheduler, stateful, third_party_loaders
 
 ADAPTERS = AdapterTable(
     [
@@ -12,6 +12,7 @@ ADAPTERS = AdapterTable(
         generator,
         third_party_loaders,
         LoaderAdapter(),
+        file_hooks,
         stateful,  # last, because it takes anything that has `state_dict` and `load_state_dict`
     ]
 )
