@@ -146,15 +146,6 @@ def test_loader_first_seen_at_a_save_goes_on_and_says_what_may_differ(tmp_path, 
     assert "before the loop" in restored.notes[0]
 
 
-def test_resume_on_two_processes_is_exact(ranks, tmp_path):
-    def run():
-        check_resumes(tmp_path / "early", [3], early=True)
-        check_resumes(tmp_path / "late", [3, 5], early=False)
-        check_resumes(tmp_path / "dispatched", [3], early=True, config={"dispatch_batches": True})
-
-    ranks.run(2, run)
-
-
 def test_resume_on_three_processes_is_exact(ranks, tmp_path):
     ranks.run(3, check_resumes, tmp_path, [2], True)
 
@@ -279,8 +270,12 @@ def test_load_hooks_get_the_folder_that_save_state_wrote(tmp_path):
     assert torch.equal(job.head.weight, saved.head.weight)
 
 
-def test_two_processes_share_their_hooks_files_and_resume_under_fsdp(ranks, tmp_path):
+def test_resume_on_two_processes_is_exact_with_hooks_and_under_fsdp_too(ranks, tmp_path):
     def run():
+        check_resumes(tmp_path / "early", [3], early=True)
+        check_resumes(tmp_path / "late", [3, 5], early=False)
+        check_resumes(tmp_path / "dispatched", [3], early=True, config={"dispatch_batches": True})
+
         seen = []
         relight.save(add_hooks(Job(0), seen).state(), tmp_path / "hooks")
         assert relight.restore(add_hooks(Job(1), seen).state(), tmp_path / "hooks", rng=True).exact

@@ -264,7 +264,7 @@ def test_two_ranks_resume_exactly_under_ddp_and_sharded(ranks, tmp_path):
     def run():
         options = {"devices": 2, "max_epochs": 2, "train": lambda: lit.shuffled(12)}
         ddp = lit.validation() | {"strategy": "ddp", "accumulate_grad_batches": 2, "val_check_interval": 1}
-        savers = lambda folder: [keep_all(folder, save_last=True, filename="{step}")]  # noqa: E731
+        savers = lambda folder: [keep_all(folder, filename="{step}", save_on_train_epoch_end=False)]  # noqa: E731
         assert lit.inexact_resumes(tmp_path / "ddp", savers, every=2, **options | ddp) == []
 
         options |= {"model": lit.Sharded, "strategy": lambda: lit.sharded_strategy("model parallel", whole=True)}

@@ -53,10 +53,9 @@ def require_usable(trainer: Any) -> None:
         try:
             functools.reduce(getattr, name.split("."), trainer)
         except AttributeError:
-            version = lightning_module(trainer, "__version__").version
             raise UnsupportedValueError(
-                f"attach needs Trainer.{name}, which Lightning {version} lacks. It is tested with Lightning 2.6. Use "
-                "that, or pass plugins=[relight.lightning.CheckpointIO()], which resumes as Lightning does."
+                f"attach needs Trainer.{name}, which this version of Lightning lacks. Use Lightning 2.6, "
+                "or pass plugins=[relight.lightning.CheckpointIO()], which resumes as Lightning does."
             ) from None
     strategy = type(trainer.strategy)
     for method in (strategy.save_checkpoint, strategy.load_checkpoint):
