@@ -1,4 +1,4 @@
-"""`relight.lightning.attach`. tests/torture/test_lightning.py resumes more set-ups, from every hook, and after kills."""
+"""`relight.lightning.attach`. More set-ups, and real kills, are in tests/torture/test_lightning.py."""
 
 import os
 import pickle
@@ -108,6 +108,15 @@ def test_fit_that_was_stopped_in_mid_epoch_goes_on_as_the_longer_one(tmp_path, s
         fit([stopper], **options).save_checkpoint(tmp_path / "last.ckpt")
     resumed = fit([saver(tmp_path)], ckpt_path="last", seeded=7, **options)
     assert are_equal(weights(resumed), weights(fit(attach=False, **options)))
+
+
+def test_script_may_log_otherwise_after_a_resume(tmp_path):
+    class Louder(lit.Model):
+        def log(self, *arguments, **options):
+            super().log(*arguments, **options, prog_bar=True)
+
+    crashed_fit(saver(tmp_path), at=3)
+    assert fit([saver(tmp_path)], ckpt_path="last", model=Louder, max_epochs=1).global_step == 5
 
 
 def test_fit_that_stopped_early_stays_stopped(tmp_path):

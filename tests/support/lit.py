@@ -95,7 +95,17 @@ def seed(number):
 
 
 def fit(
-    callbacks=(), *, model=Model, train=shuffled, val=None, data=None, ckpt_path=None, attach=None, package=pl, seeded=0, **options
+    callbacks=(),
+    *,
+    model=Model,
+    train=shuffled,
+    val=None,
+    data=None,
+    ckpt_path=None,
+    attach=None,
+    package=pl,
+    seeded=0,
+    **options,
 ):
     """Returns the trainer. With `attach=False` it is Lightning's alone."""
     seed(seeded + (torch.distributed.get_rank() if torch.distributed.is_initialized() else 0))

@@ -49,7 +49,7 @@ KILLED = {
     "a bucket as the mirror": SetUp({}, EVERY_TWO, {"mirror": True, "incremental": True}),
     "DDP": SetUp(validation() | {"strategy": "ddp", "train": lambda: shuffled(20)}, EVERY_TWO, {}, 2),
     "DDP with a bucket as the mirror": SetUp({"strategy": "ddp", "train": lambda: shuffled(20)}, EVERY_TWO, {"mirror": True}, 2),
-}  # fmt: skip
+}
 
 
 def run_rank(rank, set_up, folder, attach, port, progress):
@@ -171,7 +171,7 @@ class Manual(lit.Model):
 
 class Fetches(lit.Model):
     def training_step(self, dataloader_iter):
-        batch, index, _ = next(dataloader_iter)
+        batch, _, _ = next(dataloader_iter)
         loss = self.loss(batch)
         self.mean.update(loss)
         self.log("mean", self.mean, on_step=False, on_epoch=True, batch_size=2)
@@ -184,7 +184,14 @@ class OneCycle(lit.Model):
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
         steps = self.trainer.estimated_stepping_batches
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, steps), "interval": "step"}]
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, steps), "interval": "step"}
+        ]
+
+
+class Plain(lit.Model):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
 
 
 RESUMED = {
@@ -207,7 +214,7 @@ RESUMED = {
     "scheduled accumulation": {"others": lambda: [pl.callbacks.GradientAccumulationScheduler({1: 2})]},
     "averaged weights": validation() | {"others": lambda: [pl.callbacks.EMAWeightAveraging(decay=0.5)]},
     "bfloat16, with a logger and bars": validation() | {"precision": "bf16-mixed", "enable_progress_bar": True, "logger": True},
-}  # fmt: skip
+}
 
 
 @only_at_full_size
@@ -215,6 +222,28 @@ RESUMED = {
 def test_resume_from_every_hook_is_exact(tmp_path, name):
     options = {"default_root_dir": tmp_path, "max_epochs": 2} | RESUMED[name]
     assert lit.inexact_resumes(tmp_path, lit.everywhere(tmp_path), **options) == []
+
+
+@only_at_full_size
+def test_tuner_works_as_before(tmp_path):
+    def finder():
+        return [pl.callbacks.LearningRateFinder(num_training_steps=15, update_attr=False)]
+
+    options = {"model": Plain, "default_root_dir": tmp_path}
+    expected = weights(fit(finder(), attach=False, **options))
+    assert are_equal(weights(fit([*finder(), lit.keep_all(tmp_path, every_n_train_steps=6)], **options)), expected)
+    assert are_equal(weights(fit(ckpt_path=tmp_path / "epoch=1-step=6.ckpt", seeded=7, **options)), expected)
+
+
+@only_at_full_size
+def test_save_inside_a_validation_that_swapped_the_weights_says_so(tmp_path):
+    def callbacks(*more):
+        return [pl.callbacks.EMAWeightAveraging(decay=0.5), *more]
+
+    save = pl.callbacks.LambdaCallback(on_validation_batch_end=lambda trainer, *_: trainer.save_checkpoint(tmp_path))
+    fit(callbacks(save), max_epochs=1, **validation())
+    with pytest.warns(relight.CheckpointWarning, match="validation that was cut short: model"):
+        fit(callbacks(), ckpt_path=tmp_path, **validation())
 
 
 @only_at_full_size
@@ -234,10 +263,16 @@ def test_three_ranks_resume_exactly_with_every_strategy(ranks, tmp_path):
         set_ups = {
             "ddp": {"strategy": lambda: pl.strategies.DDPStrategy(bucket_cap_mb=1e-4)},
             "zero": {"strategy": "ddp", "model": Zero},
-            "fsdp": {"strategy": lambda: lit.sharded_strategy("fsdp", whole=True)},
+            "fsdp": {"strategy": lambda: lit.sharded_strategy("fsdp", whole=True), "val_check_interval": 2},
             "model parallel": {"strategy": lambda: lit.sharded_strategy("model parallel", False), "model": lit.Sharded},
         }
-        return {name: lit.inexact_resumes(tmp_path / name, savers, **options | more) for name, more in set_ups.items()}
+        wrong = {}
+        for name, more in set_ups.items():
+            wrong[name] = lit.inexact_resumes(tmp_path / name, savers, every=2, **options | more)
+            fit(**options | more | {"max_epochs": 1}).save_checkpoint(tmp_path / f"{name}.ckpt")
+            longer = fit(ckpt_path=tmp_path / f"{name}.ckpt", seeded=7, **options | more)
+            assert are_equal(weights(longer), weights(fit(**options | more))), name
+        return wrong
 
     for wrong in ranks.run(3, run, time_limit=600):
         assert not any(wrong.values()), wrong

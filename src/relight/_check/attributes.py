@@ -37,11 +37,14 @@ _CONTAINERS = (list, tuple, collections.deque, dict, set, frozenset)
 
 # The objects of these libraries are mostly bookkeeping, which differs harmlessly after a resume.
 _LIBRARIES = {"torch", "relight", "accelerate", "torchdata", "datasets", "numpy", "tqdm", "rich"}
+_LIBRARIES |= {"lightning", "lightning_fabric", "pytorch_lightning", "torchmetrics"}
 _LIBRARIES |= sys.stdlib_module_names
 # Only these attributes of theirs are followed, because they lead back to the user's objects.
 _LEADS = ("dataset", "datasets", "sampler", "batch_sampler", "generator", "collate_fn")
 # Torch keeps this bookkeeping in the user's own modules and optimizers.
 _BOOKKEEPING = {*vars(nn.Module()), "_opt_called", "_warned_capturable_if_run_uncaptured"}
+# Lightning keeps this in a `LightningModule`.
+_BOOKKEEPING |= {"_current_fx_name", "_metric_attributes"}
 
 # Code whose file name starts with one of these is not the script's.
 _INSTALLED = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen")

@@ -86,6 +86,7 @@ class Attachment:
         self._fallbacks: Sequence[str] = ()  # What else "last" may mean, if the best candidate is damaged.
         self._loaded: _Loaded | None = None  # It is kept until the fit has gone on from it.
         self._is_beginning_fit = False
+        self._is_next_loop_the_fit = False
         self._should_requeue = False
 
         strategy = trainer.strategy
@@ -164,9 +165,9 @@ class Attachment:
         with self._store.world(trainer.strategy).meet("find a checkpoint") as meeting:
             candidates = meeting.ask_first(lambda: self._candidates(path, is_fit))
         if path == "last" and not candidates:
-            hint = "" if is_fit else " The model is used as it is."
+            home = latest.homes_of(trainer, self._store)[0]
             lightning_module(trainer, "utilities.rank_zero").rank_zero_warn(
-                f'ckpt_path="last" found no checkpoint in {latest.homes_of(trainer, self._store)[0]}.{hint}'
+                f'ckpt_path="last" is set, but there is no last checkpoint available in {home}, so none is loaded.'
             )
         self._fallbacks = candidates[1:]
         first = candidates[0] if candidates else None
@@ -180,20 +181,15 @@ class Attachment:
     def _candidates(self, path: Location | None, is_fit: bool) -> list[str]:
         """Runs on rank 0. Returns the checkpoints to try, in order."""
         store = self._store
-        homes = latest.homes_of(self._trainer, store)
-        if is_fit:
-            for home in homes:
-                latest.remove_debris(home)
+        for home in latest.homes_of(self._trainer, store) if is_fit else ():
+            latest.remove_debris(home)
+            if store.mirror and path != "last" and not (path and store.mirror.follows(store.locate(path))):
+                latest.refuse_another_run(home, store.mirror)
         if path == "last" and self._check:
             return self._check.last_checkpoints()
         if path == "last":
             return latest.last_checkpoints(self._trainer, store)
-        if path:
-            return latest.with_twin(os.fspath(path), store)
-        if is_fit and store.mirror:
-            for home in homes:
-                latest.refuse_another_run(home, store.mirror)
-        return []
+        return latest.with_twin(os.fspath(path), store) if path else []
 
     def _load(self, _original: Method, checkpoint_path: Location, weights_only: bool | None = None) -> dict[str, Any]:
         trainer = self._trainer
@@ -240,9 +236,15 @@ class Attachment:
         # The unbroken run had no validation at this point, and callbacks may count them.
         if not (self._loaded and self._loaded.bookmark):
             original()
+        self._is_next_loop_the_fit = True
 
     def _fit(self, original: Method) -> None:
         trainer = self._trainer
+        if not self._is_next_loop_the_fit:  # The tuner is trying something out.
+            self._bookmarker.training_data.awaits_resume = False
+            original()
+            return
+        self._is_next_loop_the_fit = False
         loaded = self._loaded
         self._bookmarker.begin()
         if loaded and trainer.is_global_zero:

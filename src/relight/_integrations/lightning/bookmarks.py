@@ -5,7 +5,6 @@ what a checkpoint stores: the place of the save, and if a limit has stopped the 
 would have gone on. The keys of both, and the names of the points, are stored in checkpoints.
 """
 
-import dataclasses
 import sys
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from relight._base.errors import UnsupportedValueError
 from relight._base.text import shorten
+from relight._base.tree import map_tree
 from relight._integrations.lightning import hooks, logged
 from relight._integrations.lightning.hooks import RunningHook
 from relight._integrations.lightning.latest import savers_of
@@ -21,7 +21,7 @@ from relight._integrations.lightning.loaders import TrainingData, ValidationData
 from relight._integrations.lightning.overrides import Method, is_a, override
 from relight._ranks.world import World
 from relight._state import read_back
-from relight._state.component_graph import ComponentGraph
+from relight._state.component_graph import ComponentGraph, reshard_modules
 from relight._torch import ddp, generators
 from relight._torch.sharding import local_part
 from relight._torch.wrappers import Anatomy
@@ -37,15 +37,56 @@ MID_STEP = "in the middle of a step"
 # What a `ModelCheckpoint` knows and doesn't store.
 SAVER_ATTRIBUTES = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 
+_SAMPLED_PER_DIMENSION = 8
+
 Place = dict[str, Any]
 
 
-@dataclasses.dataclass
-class _Stop:
-    """Where a fit was when it stopped, and digests of what Lightning's closing hooks could change afterwards."""
+class _Earlier:
+    """A place that later saves stand for, which holds only as long as no hook changes the state that they store.
 
-    place: Place
-    digests: read_back.Digests
+    Args:
+        when: Says in a message when such a change came.
+        sampled: Whether to look at only a few values of each tensor, as is enough to see weights being swapped.
+    """
+
+    def __init__(self, trainer: Any, place: Place, when: str, *, sampled: bool) -> None:
+        self._trainer = trainer
+        self._place = place
+        self._when = when
+        self._sampled = sampled
+        self._first_digests = self._digests()
+
+    def place(self) -> Place:
+        """Returns the place, with a reason added if the state has changed since."""
+        now = self._digests()
+        changed = [path for path, digest in self._first_digests.items() if now.get(path) != digest]
+        if not changed:
+            return self._place
+        return self._place | {"reasons": [*self._place["reasons"], f"these changed {self._when}: {shorten(changed)}"]}
+
+    def _digests(self) -> read_back.Digests:
+        trainer = self._trainer
+        # What decides when to stop and what to keep has no part in the weights.
+        callbacks = [each for each in trainer.callbacks if not is_a(each, "Checkpoint", "EarlyStopping", "Timer")]
+        # After a validation, FSDP2 has left some parameters whole.
+        reshard_modules(ComponentGraph({"model": trainer.strategy.model}))
+        parameters = trainer.lightning_module.named_parameters()
+        state = {
+            "model": {name: local_part(parameter) for name, parameter in parameters},
+            "schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
+            "callbacks": {callback.state_key: callback.state_dict() for callback in callbacks},
+        }
+        return read_back.digests_of(map_tree(_sample, state) if self._sampled else state)
+
+
+def _sample(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    tensor = local_part(value).detach()
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided:
+        return None
+    return tensor[(slice(_SAMPLED_PER_DIMENSION),) * tensor.ndim]
 
 
 class Bookmarker:
@@ -67,8 +108,8 @@ class Bookmarker:
         self.is_fitting = False
         self._has_ended = False
         self._first_switches: dict[str, Any] = {}
-        self._before_validation: Place | None = None  # It is set while a validation runs.
-        self._stop: _Stop | None = None
+        self._before_validation: _Earlier | None = None  # It is set while a validation runs.
+        self._stop: _Earlier | None = None
 
         override(fit_loop, "on_advance_start", self._start_epoch)
         override(fit_loop, "on_run_end", self._end_fit)
@@ -98,7 +139,7 @@ class Bookmarker:
         here = None
         if self.is_fitting and not self._has_ended and trainer.fit_loop._combined_loader is not None:
             here = self._here(path, world)
-        stop = self._stop_now()
+        stop = self._stop.place() if self._stop else None
         if here is None and stop is None:
             return None
         gradients, reasons = self._gradients(any(place and place["is_accumulating"] for place in (here, stop)))
@@ -121,6 +162,9 @@ class Bookmarker:
         original()
 
     def _run_epoch(self, original: Method, fetcher: Any) -> None:
+        if not self.is_fitting:
+            original(fetcher)
+            return
         self.is_in_epoch = True
         original(fetcher)
         trainer = self._trainer
@@ -133,9 +177,10 @@ class Bookmarker:
         trainer = self._trainer
         if trainer.sanity_checking or not self.is_in_epoch:
             return original()
-        self._before_validation = self._place(BEFORE_VALIDATION)
+        place = self._place(BEFORE_VALIDATION)
+        self._before_validation = _Earlier(trainer, place, "in a validation that was cut short", sampled=True)
         if self._validates_only_to_stop():
-            self.note_stop(self._before_validation)
+            self.note_stop(place)
         outputs = original()
         self._before_validation = None
         return outputs
@@ -152,38 +197,14 @@ class Bookmarker:
             trainer.should_stop = True
 
     def _end_fit(self, original: Method) -> None:
-        if self._stop is None:
+        if self.is_fitting and self._stop is None:
             self.note_stop(self._place(BETWEEN_EPOCHS))
         self._has_ended = True
         original()
 
     def note_stop(self, place: Place) -> None:
         """Keeps the place from which a longer fit would go on, for every save until the next epoch or fit."""
-        self._stop = _Stop(place, self._digests())
-
-    def _stop_now(self) -> Place | None:
-        """The place where the fit stopped, with a reason added if the state has changed since."""
-        if self._stop is None:
-            return None
-        place = self._stop.place
-        now = self._digests()
-        changed = [path for path, digest in self._stop.digests.items() if now.get(path) != digest]
-        if not changed:
-            return place
-        reason = f"these changed after the last step, as the fit ended: {shorten(changed)}"
-        return place | {"reasons": [*place["reasons"], reason]}
-
-    def _digests(self) -> read_back.Digests:
-        trainer = self._trainer
-        # What decides when to stop and what to keep has no part in the weights.
-        callbacks = [each for each in trainer.callbacks if not is_a(each, "Checkpoint", "EarlyStopping", "Timer")]
-        parameters = trainer.lightning_module.named_parameters()
-        state = {
-            "model": {name: local_part(parameter) for name, parameter in parameters},
-            "schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
-            "callbacks": {callback.state_key: callback.state_dict() for callback in callbacks},
-        }
-        return read_back.digests_of(state)
+        self._stop = _Earlier(self._trainer, place, "after the last step, as the fit ended", sampled=False)
 
     def _here(self, path: str, world: World) -> Place:
         trainer = self._trainer
@@ -191,7 +212,7 @@ class Bookmarker:
         if hook:
             return self._place(hook.name, world) | self._rest_of(hook, path)
         if self._before_validation:
-            return self._before_validation
+            return self._before_validation.place()
         if not self.is_in_epoch:
             return self._place(BETWEEN_EPOCHS, world)
         batches = trainer.fit_loop.epoch_loop.batch_progress.current

@@ -87,7 +87,7 @@ def has_more_to_do(trainer: Any) -> bool:
 
 def reads_batch(listener: Any) -> bool:
     """Whether its `on_train_batch_end` may use the batch or the step's outputs."""
-    if not listens(listener, BATCH_END) or (is_a(listener, "ModelCheckpoint") and not _is_redefined(listener)):
+    if not listens(listener, BATCH_END):
         return False
     code = _code_of(listener, BATCH_END)
     if code is None:
@@ -100,7 +100,6 @@ def reads_batch(listener: Any) -> bool:
     for instruction in dis.get_instructions(code):
         if "FAST" in instruction.opname:
             used.update(instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval])
-    # `super()` with no arguments passes none on, so what a parent reads is named here too.
     return not names.isdisjoint(used)
 
 
@@ -129,10 +128,6 @@ def is_plain(value: object) -> bool:
     if isinstance(value, Mapping):
         return type(value) is dict and is_plain(list(value.items()))
     return type(value) in _PLAIN_TYPES
-
-
-def _is_redefined(saver: Any) -> bool:
-    return not getattr(getattr(saver, BATCH_END), "__qualname__", "").startswith("ModelCheckpoint.")
 
 
 def _code_of(listener: Any, hook: str) -> CodeType | None:

@@ -76,20 +76,20 @@ def with_twin(path: str, store: Store) -> list[str]:
 
 def remove_debris(home: Folder) -> None:
     """Deletes the folders of killed saves, whose names `ModelCheckpoint` would otherwise take to be in use."""
-    for folder in _checkpoint_folders(home):
-        if _is_debris(folder) and not folder.is_link():
+    for folder in _folders_in(home):
+        if folder.name.endswith(_EXTENSION) and _is_debris(folder) and not folder.is_link():
             with contextlib.suppress(RunConflictError, StorageError):  # Someone is writing there, or we may not.
                 SingleFolder(folder).remove_debris()
 
 
 def refuse_another_run(home: Folder, mirror: Mirror) -> None:
-    """Raises if a fit that starts afresh would write over checkpoints that only the mirror has."""
+    """Raises if a fit that doesn't go on with this run would write over checkpoints that only the mirror has."""
     try:
-        mirrored = [folder for folder in _checkpoint_folders(mirror.twin(home)) if commits.is_checkpoint(folder)]
+        mirrored = [folder for folder in _folders_in(mirror.twin(home)) if commits.is_checkpoint(folder)]
     except StorageError as error:
         raise StorageError(f"The mirror {mirror.folder} can't be checked for an earlier run: {error}") from error
     for folder in mirrored:
-        if not home.stat(folder.name):
+        if home.stat(folder.name) is None:
             raise RunConflictError(
                 f'The mirror holds {folder}, which {home} lacks. Pass ckpt_path="last" to go on with that run, or '
                 "name another mirror."
@@ -98,14 +98,14 @@ def refuse_another_run(home: Folder, mirror: Mirror) -> None:
 
 def catch_up(home: Folder, mirror: Mirror, resumed_from: str) -> None:
     """Has the checkpoint that a fit resumes from copied, in case a kill came before the mirror had it."""
-    for folder in _checkpoint_folders(home):
+    for folder in _folders_in(home):
         if folder.location == resumed_from and not folder.is_link():
             with contextlib.suppress(CheckpointError):
                 mirror.copy(commits.read_commit(folder))
 
 
-def _checkpoint_folders(home: Folder) -> list[Folder]:
-    return [home.child(name) for name, entry in home.entries().items() if entry.is_folder and name.endswith(_EXTENSION)]
+def _folders_in(home: Folder) -> list[Folder]:
+    return [home.child(name) for name, entry in home.entries().items() if entry.is_folder]
 
 
 def _is_debris(folder: Folder) -> bool:

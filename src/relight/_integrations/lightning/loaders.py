@@ -233,6 +233,8 @@ class ValidationData(_LoopData):
 
     def go_to(self, place: Mapping[str, Any], *, is_own: bool) -> list[str]:
         trainer = self._loop.trainer
+        if place["loaded"] and not trainer.enable_validation:
+            return ["the saved fit had a validation, and this one has none"]
         trainer.validating = True
         self.load_as_before(place["loaded"])
         trainer.training = True
@@ -317,7 +319,7 @@ class TrainingData(_LoopData):
 
 
 def _carries_state(loader: Any) -> bool:
-    if isinstance(loader, DataLoader) and not has_state(loader):
+    if isinstance(loader, DataLoader):
         return loader.persistent_workers or loader.generator is not None
     return isinstance(loader, Loader)
 

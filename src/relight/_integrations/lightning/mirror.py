@@ -42,16 +42,21 @@ class Mirror:
 
     def follow(self, homes: Sequence[Folder]) -> None:
         """Names the folders that checkpoints are saved in. Several keep their places relative to each other."""
+        for home in homes:
+            if f"{home.location}/".startswith(f"{self.folder.location}/"):
+                raise ValueError(f"Checkpoints are saved in {home}, which is in the mirror. Name another mirror.")
         ways = [home.location.split("/") for home in homes]
         shared = sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, zip(*ways, strict=False)))
         self._homes = {home.location: way[shared:] for home, way in zip(homes, ways, strict=True)}
 
     def follows(self, folder: Folder) -> bool:
-        """Whether `folder` is inside one of the homes."""
-        return any(folder.location.startswith(f"{home}/") for home in self._homes)
+        """Whether `folder` is inside one of the homes, or inside the mirror itself."""
+        return any(folder.location.startswith(f"{home}/") for home in (*self._homes, self.folder.location))
 
     def twin(self, folder: Folder) -> Folder:
         """The folder in the mirror that stands for a home, or for a checkpoint."""
+        if folder.location.startswith(f"{self.folder.location}/"):
+            return folder
         way = [folder.name]
         for home, way_to_home in self._homes.items():
             if f"{folder.location}/".startswith(f"{home}/"):

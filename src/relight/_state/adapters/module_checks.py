@@ -121,10 +121,16 @@ def check_parameters_stay(anatomy: Anatomy, path: str, planner: Planner) -> None
 
 def report_skipped_code(anatomy: Anatomy, path: str, planner: Planner) -> None:
     """Reports the hooks and overrides that a restore under FSDP1 doesn't run, since they expect whole tensors."""
-    prefixes = fsdp1.with_skipped_code(anatomy)
+    modules = dict(anatomy.modules)
+    prefixes = [prefix for prefix in fsdp1.with_skipped_code(anatomy) if not _is_unsaved_metric(modules.get(prefix))]
     if prefixes:
         names = shorten([prefix[:-1] or "the root module" for prefix in prefixes], 4)
         planner.findings.inexact(f"{path}: under FSDP1, the state dict hooks and overrides of {names} are not run")
+
+
+def _is_unsaved_metric(module: Any) -> bool:
+    """Whether it is one of torchmetrics', whose overrides do nothing unless it has been made persistent."""
+    return type(module).__module__.startswith("torchmetrics.") and not any(vars(module).get("_persistent", {}).values())
 
 
 def report_left_on_meta(tensors: dict[str, torch.Tensor], exempt: Collection[str], path: str, planner: Planner) -> None:
