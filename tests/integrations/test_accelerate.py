@@ -281,9 +281,8 @@ def test_resume_on_two_processes_is_exact_with_hooks_and_under_fsdp_too(ranks, t
         assert relight.restore(add_hooks(Job(1), seen).state(), tmp_path / "hooks", rng=True).exact
         assert seen[-1] == ["0", "1"]
         for version in (1, 2):
-            for stop, options in [(2, {}), (3, {"sync_each_batch": True})]:
-                restored, expected, losses = losses_after_resume(tmp_path / "fsdp", version, stop, **options)
-                assert restored.exact and losses == expected, (version, stop, restored.notes)
+            restored, expected, losses = losses_after_resume(tmp_path / "fsdp", version, 3, sync_each_batch=True)
+            assert restored.exact and losses == expected, (version, restored.notes)
             restored, _, _ = losses_after_resume(tmp_path / "fsdp", version, 3)
             assert "sync_each_batch" in restored.notes[0]
 

@@ -17,7 +17,10 @@ def _job(version, seed, device, sync_each_batch):
     accumulation = accelerate.utils.GradientAccumulationPlugin(num_steps=2, sync_each_batch=sync_each_batch)
     accelerator = accelerate.Accelerator(cpu=device == "cpu", gradient_accumulation_plugin=accumulation)
     # Accelerate chooses FSDP only for several accelerators, though all that it then does works without them.
-    vars(accelerator.state).update(distributed_type=accelerate.DistributedType.FSDP, fsdp_plugin=plugin)
+    for state in (accelerate.PartialState(), accelerator.state):
+        vars(state).update(distributed_type=accelerate.DistributedType.FSDP, fsdp_plugin=plugin)
+        if device == "cpu":  # FSDP1 takes Accelerate's "cpu:0" for another device.
+            state.device = torch.device("cpu")
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.3), nn.Linear(8, 3))
     loader = DataLoader(torch.arange(48.0).view(16, 3) / 48, 2, shuffle=True)
@@ -44,5 +47,6 @@ def losses_after_resume(folder, version, stop, device="cpu", sync_each_batch=Fal
                 if not is_resumed and len(losses) == stop:
                     relight.save(state, folder)
         runs.append(losses)
+    assert accelerator.is_fsdp2 == (version == 2)
     assert len(list(folder.glob("model-*"))) == dist.get_world_size()
     return restored, runs[0][stop:], runs[1]

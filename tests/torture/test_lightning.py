@@ -38,17 +38,23 @@ EVERY_TWO = {"every_n_train_steps": 2, "save_last": True}
 SetUp = collections.namedtuple("SetUp", "fit saver attach ranks", defaults=[{}, 1])
 KILLED = {
     "every two steps": SetUp({}, EVERY_TWO),
-    "every epoch, the best two": SetUp(validation() | {"max_epochs": 4}, {"monitor": "val", "save_top_k": 2, "save_last": "link"}),
+    "every epoch, the best two": SetUp(
+        validation() | {"max_epochs": 4}, {"monitor": "val", "save_top_k": 2, "save_last": "link"}
+    ),
     "validation in mid-accumulation": SetUp(
         validation() | {"val_check_interval": 1, "accumulate_grad_batches": 2},
         {"save_last": True, "save_on_train_epoch_end": False},
         {"overlap": True},
     ),
     "workers": SetUp(validation(**PERSISTENT) | {"train": lambda: shuffled(num_workers=2)}, EVERY_TWO),
-    "a stream and a loader": SetUp({"train": lambda: [shuffled(4), DataLoader(Stream(), 2)]}, EVERY_TWO, {"compress": True}),
+    "a stream and a loader": SetUp(
+        {"train": lambda: [shuffled(4), DataLoader(Stream(), 2)]}, EVERY_TWO, {"compress": True}
+    ),
     "a bucket as the mirror": SetUp({}, EVERY_TWO, {"mirror": True, "incremental": True}),
     "DDP": SetUp(validation() | {"strategy": "ddp", "train": lambda: shuffled(20)}, EVERY_TWO, {}, 2),
-    "DDP with a bucket as the mirror": SetUp({"strategy": "ddp", "train": lambda: shuffled(20)}, EVERY_TWO, {"mirror": True}, 2),
+    "DDP with a bucket as the mirror": SetUp(
+        {"strategy": "ddp", "train": lambda: shuffled(20)}, EVERY_TWO, {"mirror": True}, 2
+    ),
 }
 
 
@@ -207,13 +213,19 @@ RESUMED = {
     "a loader with state": {"train": stateful},
     "persistent workers and limits": validation(**PERSISTENT)
     | {"train": lambda: shuffled(16, **PERSISTENT), "limit_train_batches": 3, "limit_val_batches": 2, "max_epochs": 2},
-    "a data module that reloads": {"train": None, "data": Data, "reload_dataloaders_every_n_epochs": 2, "max_epochs": 4},
+    "a data module that reloads": {
+        "train": None,
+        "data": Data,
+        "reload_dataloaders_every_n_epochs": 2,
+        "max_epochs": 4,
+    },
     "manual optimization": {"model": Manual},
     "a step that fetches": {"model": Fetches},
     "one cycle": {"model": OneCycle},
     "scheduled accumulation": {"others": lambda: [pl.callbacks.GradientAccumulationScheduler({1: 2})]},
     "averaged weights": validation() | {"others": lambda: [pl.callbacks.EMAWeightAveraging(decay=0.5)]},
-    "bfloat16, with a logger and bars": validation() | {"precision": "bf16-mixed", "enable_progress_bar": True, "logger": True},
+    "bfloat16, with a logger and bars": validation()
+    | {"precision": "bf16-mixed", "enable_progress_bar": True, "logger": True},
 }
 
 

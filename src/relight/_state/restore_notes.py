@@ -5,9 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
+from relight._base.boxes import Box
 from relight._base.tree import children
 from relight._ranks.world import World
-from relight._source.stored_tensors import Request
+from relight._source.stored_tensors import Request, StoredTensor
 from relight._state.findings import Findings
 from relight._state.stored_state import ABSENT, StoredState
 
@@ -38,9 +41,14 @@ def note_circumstances(stored: StoredState, requests: Sequence[Request], world: 
     elif stored.rank is None:
         saved_by = stored.source.world_size
         findings.inexact(f"saved by {saved_by} ranks and restored on {world.size}, so sums and batches differ")
-    elif world.size > 1 and not stored.source.were_held([request[:2] for request in requests], world.rank):
+    elif world.size > 1 and not stored.source.were_held(_summed_parts(requests), world.rank):
         findings.inexact("the tensors were split among the ranks in another way, so sums differ")
     findings.note_first_ranks_buffers()
+
+
+def _summed_parts(requests: Sequence[Request]) -> list[tuple[StoredTensor, Box]]:
+    """Leaves out vectors of bytes, such as files. No sum depends on which rank reads those."""
+    return [(tensor, box) for tensor, box, *_ in requests if tensor.dtype is not torch.uint8 or len(tensor.shape) != 1]
 
 
 def left_over_components(state: Mapping[str, Any], stored: StoredState) -> list[str]:
