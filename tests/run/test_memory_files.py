@@ -51,9 +51,8 @@ def small_memory(tmp_path, monkeypatch):
         return
 
     def reserve(fd, offset, size):
-        if bytes_in(folder) + size > room and os.fstat(fd).st_ino in {p.stat().st_ino for p in folder.rglob("*")}:
+        if bytes_in(folder) > room and os.fstat(fd).st_ino in {p.stat().st_ino for p in folder.rglob("*")}:
             raise OSError(errno.ENOSPC, "No space left on device")
-        os.ftruncate(fd, size)
 
     monkeypatch.setattr(os, "posix_fallocate", reserve, raising=False)
     yield folder

@@ -101,6 +101,16 @@ def read_blocks(commit: Commit, file: File, reader: FileReader, start: int, stop
         _check(commit, file, at, block, _digest_at(file, at))
 
 
+def mapped_blocks(commit: Commit, file: File, reader: FileReader, start: int, stop: int) -> memoryview | None:
+    """Whole blocks, checked where they lie. It is None unless the reader has the file in memory, uncompressed."""
+    content = reader.mapped()
+    if content is None or file.frames is not None:
+        return None
+    for at in range(start, stop, BLOCK_SIZE):
+        _check(commit, file, at, content[at : min(at + BLOCK_SIZE, stop)], _digest_at(file, at))
+    return content[start:stop]
+
+
 def writer_of(share: Share, turn: int, family: int | None, present: Collection[int]) -> int | None:
     """Which of the ranks that hold a box writes it, into the folder that the `present` ranks use.
 

@@ -211,6 +211,10 @@ class NativeFile(DataFile):
         commit, file = self._commit, self._file
         self._copy.attempt(self.name, lambda: checked_reads.read_blocks(commit, file, reader, start, stop, buffer))
 
+    def in_place(self, reader: FileReader, start: int, stop: int) -> memoryview | None:
+        commit, file = self._commit, self._file
+        return self._copy.attempt(self.name, lambda: checked_reads.mapped_blocks(commit, file, reader, start, stop))
+
     def damage(self) -> Iterator[Damage]:
         """Reads every block. If any is bad, it yields the first problem and the tensors that are hit."""
         buffers: dict[int, memoryview] = {}

@@ -124,12 +124,17 @@ def _run(reads: list[Read], place: Place, devices: Collection[torch.device]) -> 
     wanted_threads = reads[0].file.folder.threads
     threads = max(1, min(wanted_threads, _BUFFER_BUDGET // buffer_size, len(reads)))
     readers: dict[DataFile, FileReader] = {}
+    all_on_host = all(device.type == "cpu" for device in devices)  # Other devices are quicker from pinned buffers.
 
     def run(read: Read, thread: int) -> None:
         size = read.stop - read.start
-        with ring.buffer() as buffer:
-            read.file.read(readers[read.file], read.start, read.stop, buffer[: round_up(size)])
-            place(read, buffer)
+        reader = readers[read.file]
+        if all_on_host and (content := read.file.in_place(reader, read.start, read.stop)):
+            place(read, content)
+        else:
+            with ring.buffer() as buffer:
+                read.file.read(reader, read.start, read.stop, buffer[: round_up(size)])
+                place(read, buffer)
         progress.advance(size)
 
     with PinnedRing(threads, buffer_size, devices) as ring, contextlib.ExitStack() as stack:

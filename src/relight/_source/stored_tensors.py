@@ -40,6 +40,10 @@ class DataFile:
         if reader.read_into(start, buffer) < stop - start:
             raise CorruptCheckpointError(f"{self.path} is cut short, before byte {stop}. Copy it again.")
 
+    def in_place(self, reader: FileReader, start: int, stop: int) -> memoryview | None:
+        """The bytes that `read` would give, checked alike, if they can be used without being moved to a buffer."""
+        return None
+
     def content_name(self) -> str | None:
         """A name that is the same in another process of this host only if `read` gives the same bytes there.
 

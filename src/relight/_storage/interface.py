@@ -72,6 +72,10 @@ class FileReader(_Closing):
         It is fastest when the offset, the address and the length are multiples of `memory.ALIGNMENT`.
         """
 
+    def mapped(self) -> memoryview | None:
+        """The whole file, if it is in memory and is quicker to use there than to read. Don't write to it."""
+        return None
+
     def read(self, offset: int, size: int) -> bytes:
         """Returns `size` bytes from `offset` on, or fewer if the file ends first."""
         available = min(size, self.size - offset)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import fcntl
 import functools
 import logging
@@ -14,14 +15,17 @@ from collections.abc import Collection
 
 import torch
 
-from relight._base.memory import address_of, round_up
+from relight._base.memory import ALIGNMENT, HUGE_PAGE, address_of, round_up
 from relight._torch.streams import Pin
 
 logger = logging.getLogger("relight")
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
-_MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
-_MADV_DONTFORK: int | None = getattr(mmap, "MADV_DONTFORK", None)
+_MAP_FIXED = 0x10
+# These are Linux's. An older kernel refuses the last two, which costs only speed.
+_MADV_DONTFORK = 10
+_MADV_POPULATE_WRITE = 23
+_MADV_COLLAPSE = 25
 
 _OPEN: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
@@ -45,8 +49,10 @@ class MappedFile:
         self._pin: Pin | None = None
         _OPEN.add(self)
         try:
-            _reserve(self._fd, size)
+            _require_room(self._fd, size)
+            os.ftruncate(self._fd, size)
             self.memory = _map(self._fd, round_up(size))
+            _reserve(self._fd, size, self.memory)
             self._pin = Pin(self.memory, on)
         except BaseException:
             self.delete()
@@ -83,27 +89,54 @@ class MappedFile:
         self.close()
 
 
-def _reserve(fd: int, size: int) -> None:
-    if hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(fd, 0, size)
+def _require_room(fd: int, size: int) -> None:
+    """Reserving would find this out too, but only by filling the folder for a moment, which others may need."""
+    status = os.fstatvfs(fd)
+    has_limit = status.f_blocks > 0
+    if has_limit and size > status.f_bavail * status.f_frsize:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def _reserve(fd: int, size: int, memory: memoryview) -> None:
+    """Gives the mapped file all of its pages, so that a copy into it can neither fail nor take a fault."""
+    if sys.platform != "linux":
+        zeros = bytes(HUGE_PAGE)
+        done = 0
+        while done < size:
+            done += os.pwrite(fd, zeros[: size - done], done)
         return
-    zeros = bytes(1 << 20)
-    while (written := os.fstat(fd).st_size) < size:
-        os.write(fd, zeros[: size - written])
+    # On small pages, reading a snapshot back costs several times the copy. A tmpfs rarely has huge pages turned on,
+    # but makes them on request, of ranges that have at least one page.
+    in_huge_pages = size // HUGE_PAGE * HUGE_PAGE
+    for start in range(0, in_huge_pages, HUGE_PAGE):
+        os.posix_fallocate(fd, start, ALIGNMENT)
+    _libc().madvise(address_of(memory), in_huge_pages, _MADV_COLLAPSE)
+    os.posix_fallocate(fd, 0, size)
+    _libc().madvise(address_of(memory), len(memory), _MADV_POPULATE_WRITE)
 
 
 def _map(fd: int, size: int) -> memoryview:
-    """Python's own `mmap` won't do: it keeps a second descriptor, which a forked child would have no way to close."""
-    libc = _libc()
-    address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_POPULATE, fd, 0)
-    if address == _MAP_FAILED:
+    """Maps a file at the start of a huge page.
+
+    Python's own `mmap` can't, and keeps a second descriptor, which a forked child would have no way to close.
+    """
+    span = size + HUGE_PAGE
+    start = _call_mmap(None, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+    address = round_up(start, HUGE_PAGE)
+    content = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(content, _unmap, start, span, os.getpid()).atexit = False
+    _call_mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, fd)
+    if sys.platform == "linux":
+        _libc().madvise(start, span, _MADV_DONTFORK)
+    return memoryview(content).cast("B")
+
+
+def _call_mmap(address: int | None, size: int, protection: int, flags: int, fd: int) -> int:
+    mapped: int = _libc().mmap(address, size, protection, flags, fd, 0)
+    if mapped == _MAP_FAILED:
         number = ctypes.get_errno()
         raise OSError(number, os.strerror(number))
-    if _MADV_DONTFORK is not None:
-        libc.madvise(address, size, _MADV_DONTFORK)
-    content = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(content, _unmap, address, size, os.getpid()).atexit = False
-    return memoryview(content).cast("B")
+    return mapped
 
 
 def _unmap(address: int, size: int, owner: int) -> None:
