@@ -168,6 +168,13 @@ def test_a_deleted_run_does_not_return_and_its_memory_is_freed(run, memory, ever
     assert steps_in(memory) == [1]
 
 
+def test_emptying_the_run_as_a_shell_does_starts_it_afresh(run, memory):
+    crash_at(5, run, memory)
+    for path in run.glob("[!.]*"):
+        path.unlink()
+    assert crash_at(0, run, memory)[0].step == 0
+
+
 @pytest.mark.parametrize(("deleted", "expected"), [("step-00000004", 2), ("step-*", 0), ("step-00000002", 5)])
 def test_deleting_the_newest_checkpoint_rolls_the_snapshots_back_too(run, memory, deleted, expected):
     crash_at(5, run, memory, every=2)

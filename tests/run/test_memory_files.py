@@ -71,6 +71,32 @@ def test_two_files_serve_in_turn_even_while_another_component_grows(tmp_path, st
         assert len({os.fstat(handle).st_ino for handle in handles}) == 2
 
 
+@linux_only
+def test_the_next_job_takes_the_files_over_unless_they_are_being_read_or_no_longer_fit(tmp_path, state):
+    memory = tmp_path / "memory"
+
+    def job(*steps, size=MIB // 4):
+        with crashing(tmp_path / "run", state, memory) as checkpointer:
+            checkpointer.resume()
+            state["x"] = torch.zeros(size)
+            for step in steps:
+                snapshot(checkpointer, state, step)
+                assert steps_in(memory)[-2:] == [step - 1, step][step == 1 :]
+                assert bytes_in(memory) < 2.1 * MIB
+
+    job(1, 2)
+    first, second = (os.open(file_of(memory, step), os.O_PATH) for step in (1, 2))
+    with file_of(memory, 2).open("rb") as reader:
+        before = reader.read()
+        job(3, 4)
+        assert os.pread(reader.fileno(), len(before), 0) == before
+    assert os.path.samestat(os.fstat(first), file_of(memory, 3).stat())
+    assert os.fstat(second).st_nlink == 0
+    for handle in (first, second):
+        os.close(handle)
+    job(5, 6, 7, size=MIB // 5)
+
+
 @pytest.mark.parametrize("holder", ["descriptor", "mapping", "link"])
 def test_reuse_never_changes_a_file_that_someone_else_has(tmp_path, state, holder):
     with crashing(tmp_path / "run", state, tmp_path / "memory") as checkpointer, contextlib.ExitStack() as stack:
@@ -178,6 +204,8 @@ def test_ls_shows_the_snapshots_and_convert_saves_one(tmp_path):
 
     run, memory = tmp_path / "run", tmp_path / "memory"
     crash_at(1, run, memory, every=3)
+    with pytest.raises(relight.CheckpointNotFoundError):
+        relight.open(run)
     relight_says("convert", run, tmp_path / "first")
     assert relight.open(tmp_path / "first").step == 1
 

@@ -101,10 +101,11 @@ def test_a_peer_that_is_slow_or_has_no_room_holds_no_step_up(ranks, tmp_path):
         rank = dist.get_rank()
         memory = tmp_path / str(rank)
         gate = threading.Event()
+        slow_steps = [2]
         copy = Peers.copy
 
         def slow_copy(peers, folder, *arguments):
-            assert rank == 0 or folder.name != "step-00000002" or gate.wait(60)
+            assert rank == 0 or int(folder.name[5:]) not in slow_steps or gate.wait(60)
             copy(peers, folder, *arguments)
 
         def no_room(*_):
@@ -126,6 +127,19 @@ def test_a_peer_that_is_slow_or_has_no_room_holds_no_step_up(ranks, tmp_path):
                 checkpointer.maybe_save(step)
                 checkpointer.wait()
             assert steps_in(memory) == [2, step]
+
+        dist.barrier()
+        gate.clear()  # What a job has resumed from stays just as long.
+        copies._PATIENCE = 0.01
+        with crashing(tmp_path / "run", state, memory, copies=2, signals=()) as checkpointer:
+            checkpointer.resume()
+            slow_steps.append(step + 1)
+            for later in (step + 1, step + 2):
+                checkpointer.maybe_save(later)
+                checkpointer.wait()
+            assert steps_in(memory) == [step, step + 1]
+            dist.barrier()
+            gate.set()
 
         with crashing(tmp_path / "full", state, memory / "full", every=2, signals=()) as checkpointer:
             checkpointer.maybe_save(1)

@@ -14,7 +14,8 @@ from relight._base.errors import RunConflictError, StorageError
 LOCK = ".relight-lock"  # The name of the file that says who may write in a folder.
 SUPERSEDED = ".relight-superseded"  # The name of the file that lists the writers whose lock was taken from them.
 HOLDS = ".relight-holds"  # The name of the folder in which readers say what must not be pruned yet.
-SNAPSHOTS = ".relight-memory"  # The name of the file that says which snapshots in memory belong to a run.
+# The name of the file that says which snapshots in memory belong to a run. With no dot, `rm -r run/*` takes it too.
+SNAPSHOTS = "_relight-memory"
 PENDING = ".relight-pending"  # Ends the name of a file that has yet to be renamed into its place.
 
 

@@ -30,27 +30,37 @@ _MADV_COLLAPSE = 25
 _OPEN: "weakref.WeakSet[MappedFile]" = weakref.WeakSet()
 
 
+class FileInUseError(Exception):
+    """A reader or a hard link has the file, or a rank of an earlier job that has yet to end."""
+
+
 class MappedFile:
     """Creates a private file of `size` bytes, maps it, and pins it for the devices `on`.
 
     It raises `OSError` if there is no room. A page that had none would otherwise end the process with SIGBUS. One
     thread at a time may use it.
 
+    Args:
+        exists: Whether to take over the file that is at `path`. That raises `FileInUseError` if it can't be rewritten.
+
     Attributes:
         memory: The content, rounded up to whole pages. It stays mapped for as long as anything refers to it.
         path: The file's present name.
     """
 
-    def __init__(self, path: str, size: int, on: Collection[torch.device]) -> None:
+    def __init__(self, path: str, size: int, on: Collection[torch.device], exists: bool = False) -> None:
         self.path = path
         self.size = size
-        self._fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        self._fd = os.open(path, os.O_RDWR | (os.O_NOFOLLOW if exists else os.O_CREAT | os.O_EXCL), 0o600)
         self._close_fd = weakref.finalize(self, os.close, self._fd)
         self._pin: Pin | None = None
         _OPEN.add(self)
         try:
-            _require_room(self._fd, size)
-            os.ftruncate(self._fd, size)
+            if not exists:
+                _require_room(self._fd, size)
+                os.ftruncate(self._fd, size)
+            elif not self.can_be_rewritten():
+                raise FileInUseError(path)
             self.memory = _map(self._fd, round_up(size))
             _reserve(self._fd, size, self.memory)
             self._pin = Pin(self.memory, on)

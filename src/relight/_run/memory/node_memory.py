@@ -15,7 +15,7 @@ from relight._native.ledger import Ledger
 from relight._native.lineage import Lineage
 from relight._native.topology import find_leaders
 from relight._ranks.world import Meeting
-from relight._run.memory import leftovers, marker
+from relight._run.memory import leftovers, marker, salvage
 from relight._run.memory.marker import Durable, Marker
 from relight._run.memory.private_folder import PrivateFolder
 from relight._run.sites import Site
@@ -134,14 +134,22 @@ class NodeMemory:
         self.folder.delete([leftovers.OWNER])
         self.folder.write(leftovers.OWNER, os.fsencode(marker.identity_of(self._run)))
 
-    def sweep(self, spared: Collection[str], also_loose_files: bool = False) -> None:
-        """On a leader, deletes every snapshot but those in the `spared` folders, each root first."""
-        for name, entry in self.folder.entries().items():
+    def sweep(self, spared: Collection[str]) -> None:
+        """On a leader, deletes every snapshot but those in the `spared` folders. Their data files may serve again."""
+        for name in self.folder.entries():
             if schema.step_of(name) is not None and name not in spared:
-                self.folder.child(name).delete([schema.ROOT])
-                shutil.rmtree(self.folder.child(name).path, ignore_errors=True)
-            elif also_loose_files and not entry.is_folder and name not in (LOCK, leftovers.OWNER):
-                self.folder.delete([name])
+                snapshot = self.folder.child(name)
+                snapshot.delete([schema.ROOT])
+                for file_name in snapshot.entries():
+                    if file_name.endswith(".safetensors"):
+                        salvage.offer(snapshot.path_of(file_name), self.folder.path)
+                shutil.rmtree(snapshot.path, ignore_errors=True)
+
+    def offer_loose_files(self) -> None:
+        """On a leader, does the same for the spare files of an earlier start. This one must not have any yet."""
+        for name, entry in self.folder.entries().items():
+            if not entry.is_folder and name not in (LOCK, leftovers.OWNER):
+                salvage.offer(self.folder.path_of(name), self.folder.path)
 
     def release(self, frees: bool) -> None:
         """Gives up the lock. With `frees`, it first deletes the marker and the snapshots of a start that has begun."""

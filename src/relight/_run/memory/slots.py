@@ -16,13 +16,14 @@ import torch
 from relight._base.available_memory import available_memory
 from relight._base.memory import address_of
 from relight._native.snapshot import Arena
-from relight._run.memory import leftovers
-from relight._run.memory.mapped_file import MappedFile
+from relight._run.memory import leftovers, salvage
+from relight._run.memory.mapped_file import FileInUseError, MappedFile
 from relight._run.memory.private_folder import PrivateFolder
 from relight._storage import FileWriter, Folder
 from relight._storage.system_calls import translated
 
 _ALWAYS_FITS = 16 << 20
+_LARGE = 1 << 18  # bytes
 
 
 @dataclasses.dataclass(eq=False)
@@ -138,7 +139,13 @@ class CopyFiles:
 
 
 def _create(path: str, size: int, on: Collection[torch.device]) -> MappedFile:
-    """A new spare file in the run's folder at `path`. If there is no room, dead runs have to make way."""
+    """A spare file in the run's folder at `path`. If there is no room for a new one, dead runs have to make way."""
+    claimed = _spare_path(path)
+    with contextlib.suppress(FileInUseError):
+        if salvage.claim(path, size, claimed):
+            return MappedFile(claimed, size, on, exists=True)
+    if size >= _LARGE:  # The state is laid out anew, so the old files would only add to the memory that it takes.
+        salvage.discard(path)
     while True:
         try:
             # A tmpfs may promise more than the host or the container has, and the system then kills a process.
@@ -147,7 +154,7 @@ def _create(path: str, size: int, on: Collection[torch.device]) -> MappedFile:
             return MappedFile(_spare_path(path), size, on)
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.ENOMEM, errno.EDQUOT)
-            if not (is_full and leftovers.free_one(path)):
+            if not (is_full and (salvage.discard(path) or leftovers.free_one(path))):
                 raise
 
 

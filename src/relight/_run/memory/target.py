@@ -14,6 +14,7 @@ from relight._native.committer import Destination, Label
 from relight._native.file_packer import PackedFile
 from relight._native.snapshot import Arena
 from relight._ranks.world import Meeting
+from relight._run.memory import salvage
 from relight._run.memory.copies import Copies
 from relight._run.memory.node_memory import NodeMemory
 from relight._run.memory.slots import CopyFiles, Slot, SlotFolder, Slots
@@ -53,6 +54,7 @@ class SnapshotTarget:
         self._slots = Slots(memory.folder.path)
         self._taken: list[Snapshot] = []
         self._committed: Snapshot | None = None
+        self._inherited = memory.inherited
         self._third_slots = 0  # how often one has had to be made
         self._copies: Copies | None = None
         copies = usable_copies(copies, memory.leaders, "the Memory folder", warns=meeting.world.rank == 0)
@@ -74,11 +76,16 @@ class SnapshotTarget:
 
     def reserve(self, label: Label, meeting: Meeting) -> Destination:
         memory = self._memory
+        if self._committed:  # It is on every node that needs it by now.
+            self._inherited = None
         in_the_way: list[str] = []
         if meeting.world.rank in memory.leaders:
             memory.hold()
-            # Before this start's first snapshot, any spare files are those of an earlier one.
-            memory.sweep(self._needed_folders(), also_loose_files=self.latest is None)
+            if self.latest is None:
+                memory.offer_loose_files()
+            memory.sweep(self._needed_folders())
+            if len(self._slots) > 1:
+                salvage.discard(memory.folder.path)
             in_the_way = self._needed_folders()
         name, attempt = meeting.decide(in_the_way, lambda names: (_free_name(label, names), schema.new_attempt()))
         sequence = self._run.next_sequence()
@@ -145,8 +152,8 @@ class SnapshotTarget:
     def _needed_folders(self) -> list[str]:
         """Those in which ranks have files, and that of an earlier start's snapshot until this one has its own."""
         names = [snapshot.folder.name for snapshot in self._taken]
-        if self._committed is None and self._memory.inherited:
-            names.append(self._memory.inherited)
+        if self._inherited:
+            names.append(self._inherited)
         return names
 
     def _retire(self, snapshot: Snapshot) -> None:
