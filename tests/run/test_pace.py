@@ -6,23 +6,22 @@ import pytest
 import torch
 
 import relight
-from relight._api.costs import Cost
 from relight._run.pace import Pace
 
 
 def share_lost(stall_at, write, slowdown, step=0.1, steps=20_000):
     """Trains on a made-up clock. Returns the share of the time that went into saves, and the longest gap in steps."""
-    now, written_at, last, saved = 0.0, 0.0, Cost(), [0]
+    now, written_at, saved = 0.0, 0.0, [0]
     pace = Pace(0.03, now)
     for number in range(1, steps + 1):
         now += step * (slowdown if now < written_at else 1)
-        pace.note_step(now, None if now < written_at else last)
+        pace.note_step(now, None if now < written_at else write)
         if pace.is_due(now):
             assert now >= written_at
-            last = Cost(stall_at(len(saved)), write)
-            now += last.stall_seconds
+            stall = stall_at(len(saved))
+            now += stall
             written_at = now + write
-            pace.note_save(now)
+            pace.note_save(now, stall)
             saved.append(number)
     return 1 - steps * step / now, max(b - a for a, b in zip(saved, [*saved[1:], steps], strict=True))
 
@@ -35,7 +34,7 @@ def test_saves_cost_the_share_whether_they_stall_or_slow_the_steps(stall, write,
 
 def test_one_long_stall_does_not_leave_the_run_unsaved():
     _, gap = share_lost(lambda save: 60 if save == 9 else 0.05, 0.01, 1)
-    assert gap < 40
+    assert gap < 70
 
 
 def test_no_save_is_due_during_a_write():

@@ -22,7 +22,7 @@ from relight._foreign.source import Arrangement, ForeignSource
 from relight._foreign.tools import accelerate, dcp, fairseq, handwritten, lightning, pipeline, pretrained, timm, trainer
 from relight._foreign.tools.deepspeed import folder as deepspeed
 from relight._source.source import Source
-from relight._storage import Entry, Folder
+from relight._storage import SNAPSHOTS, Entry, Folder
 
 # These are tried in order, and each returns None for a checkpoint that its tool didn't write. The order matters:
 # Accelerate's folder has a model.safetensors too, and Lightning's dict can have timm's keys too.
@@ -129,7 +129,7 @@ def _arrange(value: object, path: str) -> Arrangement:
 
 
 def _no_checkpoint_error(folder: Folder, entries: Mapping[str, Entry]) -> CheckpointError:
-    names = sorted(name for name in entries if not name.startswith("."))
+    names = sorted(name for name in entries if not name.startswith(".") and name != SNAPSHOTS)
     if not names:
         return CheckpointNotFoundError(f"There is no checkpoint at {folder}. Check the path.")
     likely = [name for name in names if entries[name].is_folder or _CHECKPOINT_FILE.fullmatch(name)]

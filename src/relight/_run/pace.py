@@ -3,10 +3,9 @@
 import collections
 import statistics
 
-from relight._api.costs import Cost
-
 _QUIET_STEPS = 50  # The usual length of a step is judged by so many.
 _RECENT_SAVES = 5
+_MOST_OF_USUAL = 4  # A save is charged at most so many times what recent ones have cost.
 
 
 class Pace:
@@ -24,6 +23,7 @@ class Pace:
         self._step_began = now
         self._saved_at = now
         self._due_at = now
+        self._stall = 0.0
         self._quiet_steps: collections.deque[float] = collections.deque(maxlen=_QUIET_STEPS)
         self._slowed_steps: list[float] | None = None  # It is a list only while a save is being written.
         self._recent_costs: collections.deque[float] = collections.deque(maxlen=_RECENT_SAVES)
@@ -32,36 +32,37 @@ class Pace:
         """Training goes on after something that was neither a step nor a save, such as a resume."""
         self._step_began = now
 
-    def note_save(self, now: float) -> None:
-        """Training goes on after a save's stall."""
+    def note_save(self, now: float, stall: float) -> None:
+        """Training goes on after a save has stalled it for so many seconds."""
+        self._stall = stall
         self._step_began = now
         self._saved_at = now
         self._slowed_steps = []
 
-    def note_step(self, now: float, last_save: Cost | None) -> None:
-        """A step has ended. `last_save` is None while that save is still being written."""
+    def note_step(self, now: float, write_seconds: float | None) -> None:
+        """A step has ended. `write_seconds` is how long the last save took to write, or None while that goes on."""
         seconds = now - self._step_began
         self._step_began = now
         if self._slowed_steps is None:
             self._quiet_steps.append(seconds)
             return
         self._slowed_steps.append(seconds)
-        if last_save is not None:
-            self._pay_for(last_save.stall_seconds + self._time_lost(self._slowed_steps, last_save))
+        if write_seconds is not None:
+            self._pay_for(self._stall + self._time_lost(self._slowed_steps, write_seconds))
             self._slowed_steps = None
 
     def is_due(self, now: float) -> bool:
         """No save is due during a write, since training would only wait for that to end."""
         return self._slowed_steps is None and now >= self._due_at
 
-    def _time_lost(self, steps: list[float], save: Cost) -> float:
+    def _time_lost(self, steps: list[float], write_seconds: float) -> float:
         if not self._quiet_steps:
             return 0.0
         excess = sum(steps) - len(steps) * statistics.median_low(self._quiet_steps)
-        return min(max(excess, 0.0), save.write_seconds)
+        return min(max(excess, 0.0), write_seconds)
 
     def _pay_for(self, cost: float) -> None:
         self._recent_costs.append(cost)
         # One long wait, as for a rank that was evaluating, must not leave the run without a save for hours.
-        cost = min(cost, 2 * statistics.median_low(self._recent_costs))
+        cost = min(cost, _MOST_OF_USUAL * statistics.median_low(self._recent_costs))
         self._due_at = self._saved_at + cost * (1 - self._share) / self._share

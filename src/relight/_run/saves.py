@@ -83,7 +83,7 @@ class Saves:
         else:
             self._saver.save(request, self._run, meeting)
         if only is None:
-            self._trigger.note_save(step)
+            self._trigger.note_save(step, request.began)
         if stop_signal:
             self._preempt(stop_signal, step)
 

@@ -48,11 +48,11 @@ class Trigger:
         if self._pace:
             self._pace.note_pause(time.monotonic())
 
-    def note_save(self, step: int) -> None:
-        """Counts steps and time from here, after the stall of a whole save."""
+    def note_save(self, step: int, began: float) -> None:
+        """Counts steps and time from here, after the stall of a whole save. `began` is by `time.perf_counter`."""
         self.restart(step)
         if self._pace:
-            self._pace.note_save(time.monotonic())
+            self._pace.note_save(time.monotonic(), time.perf_counter() - began)
 
     def note_backlog(self, saved_step: int, seconds: float) -> None:
         """The run has resumed from a snapshot that was taken `seconds` after the last save, which was of `saved_step`.
@@ -106,7 +106,7 @@ class Trigger:
         """Called once at the end of each step."""
         now = time.monotonic()
         if self._pace:
-            self._pace.note_step(now, None if self._saver.is_writing else self._saver.costs.last)
+            self._pace.note_step(now, None if self._saver.is_writing else self._saver.costs.last.write_seconds)
             if self._pace.is_due(now):
                 return True
         return now >= self._deadline

@@ -60,6 +60,19 @@ def free_one(own_path: str) -> bool:
     return any(map(_free_unless_live, _neighbours(own_path)))
 
 
+def delete(path: str) -> None:
+    """Deletes a run's folder in memory, whose lock the caller has. The next job frees what a kill leaves of it."""
+    # Under another name, no rank that is still at work can add to it, and no run owns it.
+    doomed = os.path.join(os.path.dirname(path), marker.new_name())
+    os.rename(path, doomed)
+    for entry in list(os.scandir(doomed)):
+        if entry.is_dir(follow_symlinks=False):
+            shutil.rmtree(entry.path)
+        elif entry.name not in (OWNER, LOCK):
+            os.unlink(entry.path)
+    shutil.rmtree(doomed)
+
+
 def _neighbours(own_path: str) -> list[Tenant]:
     return [tenant for tenant in tenants(os.path.dirname(own_path)) if tenant.path != own_path]
 
@@ -81,7 +94,7 @@ def _free_unless_live(tenant: Tenant) -> bool:
         return False
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        shutil.rmtree(tenant.path)
+        delete(tenant.path)
     except OSError:
         return False
     finally:

@@ -160,11 +160,10 @@ class NodeMemory:
                 if marker.read_bytes(self._run) == self._stored_marker:  # Otherwise it is a successor's.
                     self._run.delete([SNAPSHOTS])
         if ledger:
-            with contextlib.suppress(CheckpointError):
+            with contextlib.suppress(CheckpointError, OSError):
                 is_empty = all(schema.step_of(name) is None for name in self.folder.entries())
                 if frees or is_empty:
-                    self.sweep(spared=())
-                    shutil.rmtree(self.folder.path, ignore_errors=True)
+                    leftovers.delete(self.folder.path)
             ledger.close()
         self.leaders = ()
         self._marker = None

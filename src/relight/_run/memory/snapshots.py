@@ -167,7 +167,7 @@ class Snapshots:
                 self._warn_once(error, str(error))
             return None
         self._pause = 0
-        self.trigger.note_save(request.label.step or 0)
+        self.trigger.note_save(request.label.step or 0, request.began)
         return staged
 
     def _save_from_slot(self, request: SaveRequest, meeting: Meeting) -> bool:
