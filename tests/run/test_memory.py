@@ -135,6 +135,14 @@ def test_a_durable_save_that_a_crash_cut_off_is_made_up_for(run, memory):
     assert durable_steps(run) == [6, 8]
 
 
+def test_a_fork_goes_on_from_its_own_snapshot_and_owes_no_save_from_before_it_began(run, memory, tmp_path):
+    crash_at(5, tmp_path / "parent", None, every=5)
+    for expected in (5, 6):
+        with crashing(run, new_state(), memory, every=4) as checkpointer:
+            assert checkpointer.resume(start_from=tmp_path / "parent").step == expected
+            assert not checkpointer.maybe_save(expected + 1)
+
+
 def test_crashes_do_not_put_a_timed_save_off_for_ever(run, memory, monkeypatch):
     crash_at(2, run, memory, every="1h")
     later = relight._run.memory.snapshots.time.time() + 3601

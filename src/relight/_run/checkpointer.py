@@ -366,7 +366,7 @@ class Checkpointer:
 
         report, source, _ = resumed
         self._history = resumer.history_after(resumed, labels.history_entry(state, report.step, self._world.size))
-        report.notes.extend(self._saves.go_on_from(resumed, self._history[0], meeting))
+        report.notes.extend(self._saves.go_on_from(resumed, self._history, meeting))
         if self._probe:
             self._probe.resumed(report)
         if source:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import signal
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from relight._api.saver import Saver, SaveRequest
@@ -46,7 +46,7 @@ class Saves:
         if self._snapshots is None:
             self._saver.prepare(components, self._world.size, has_stepped)
 
-    def go_on_from(self, resumed: Resumed, first_start: Mapping[str, Any], meeting: Meeting) -> list[str]:
+    def go_on_from(self, resumed: Resumed, history: Sequence[Mapping[str, Any]], meeting: Meeting) -> list[str]:
         """Collective. Counts steps and time from a resume. Returns notes for its report."""
         report, source, is_fork = resumed
         step = report.step if source else None
@@ -55,6 +55,8 @@ class Saves:
         is_own = source is not None and not is_fork
         saved_step, age = report.step, 0.0
         if self._snapshots:
+            # The history of a fork begins with that of its parent.
+            first_start = next((start for start in reversed(history) if "parent" in start), history[0])
             saved_step, age = self._snapshots.resumed(step, first_start, meeting)
         if is_own and saved_step < report.step:
             self._trigger.note_backlog(saved_step, age)
