@@ -115,6 +115,29 @@ def test_without_copies_a_lost_node_gets_replicas_and_nothing_that_was_anothers_
         relight.open(tmp_path / "zero" / "1").read("optimizer")
 
 
+def test_a_lost_ranks_loader_goes_on_with_its_own_share_from_the_place_of_another(ranks, tmp_path):
+    def job():
+        def new_state():
+            samples = list(range(30))
+            loader = torch.utils.data.DataLoader(samples, 2, sampler=torch.utils.data.DistributedSampler(samples))
+            return {"loader": relight.resumable(loader)}
+
+        torch.manual_seed(dist.get_rank())
+        disk, state = tmp_path / f"{dist.get_rank()} of {dist.get_world_size()}", new_state()
+        batches = iter(state["loader"])
+        next(batches)
+        with on_nodes(disk, state) as checkpointer:
+            checkpointer.save(1)
+        on_first(shutil.rmtree, disk)
+        state = new_state()
+        with on_nodes(disk, state) as checkpointer, warnings.catch_warnings(record=True):
+            assert not checkpointer.resume().exact
+        assert [batch.tolist() for batch in state["loader"]] == [batch.tolist() for batch in batches]
+
+    ranks.run(2, job)
+    ranks.run(3, job)
+
+
 def test_a_sharded_mirror_is_a_run_like_any_other(ranks, tmp_path):
     mirror = tmp_path / "mirror"
 
@@ -228,6 +251,28 @@ def test_losing_too_many_nodes_goes_back_and_says_why(ranks, tmp_path):
     assert notes == other_notes and not other_warned
     assert "step 2 lacks what rank 0 wrote: too many nodes have been lost" in notes[0] and notes[0] in warned
     assert any("copies=3 needs as many nodes" in message for message in warned)
+
+
+def test_a_mirror_that_is_away_stops_a_resume_only_if_the_nodes_lack_a_part(ranks, tmp_path):
+    (tmp_path / "mirror").symlink_to(tmp_path / "unmounted")
+
+    def step_after_a_loss(copies):
+        disk, state = tmp_path / str(copies) / str(dist.get_rank()), {"w": torch.ones(3)}
+        with on_nodes(disk, state, copies=copies) as checkpointer:
+            checkpointer.save(1)
+        on_first(shutil.rmtree, disk)
+        with (
+            on_nodes(disk, state, mirror=tmp_path / "mirror") as checkpointer,
+            pytest.warns(match="without the mirror"),
+        ):
+            return checkpointer.resume().step
+
+    def job():
+        assert step_after_a_loss(copies=2) == 1
+        with pytest.raises(relight.StorageError, match="leads nowhere"):
+            step_after_a_loss(copies=1)
+
+    ranks.run(2, job)
 
 
 def test_a_first_save_that_only_one_node_published_leaves_a_new_run(ranks, tmp_path):

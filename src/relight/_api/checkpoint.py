@@ -97,7 +97,7 @@ class Checkpoint:
             raise UnsupportedFormatError(f"{self.path} is a {self.format} checkpoint, which has no place for metrics.")
         stored = commits.stored_metrics(metrics_of(metrics))
         current = [copy for copy in commit.others if copy.name == schema.ROOT]
-        replaced = [copy for copy in commit.others if copy.name != schema.ROOT]
+        beside = [copy for copy in commit.others if copy.name != schema.ROOT]
         with contextlib.ExitStack() as stack:
             run = commit.folder.parent().parent() if commit.joined_at else commit.folder.parent()
             is_in_run = commits.is_step_of_run(commit.folder)
@@ -105,7 +105,7 @@ class Checkpoint:
             if is_in_run and not stack.enter_context(Hold(run)).take(commit):
                 raise CheckpointNotFoundError(f"{self.path} has been pruned or replaced, so nothing was recorded.")
             revised, *others = [commits.add_metrics(copy, stored) for copy in [commit, *current]]
-        self._found = dataclasses.replace(revised, others=(*others, *replaced), joined_at=commit.joined_at)
+        self._found = dataclasses.replace(revised, others=(*others, *beside), joined_at=commit.joined_at)
         self.metrics |= self._found.metrics
 
     def verify(self) -> None:

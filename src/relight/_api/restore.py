@@ -189,8 +189,9 @@ def _agree_on_checkpoint(path: Location, storage_options: StorageOptions, meetin
         is_run = step_folder.stat(schema.ROOT) is not None
         if is_run:
             found: Commit | Source = commits.read_commit(step_folder)
-        else:
-            found = parts.find_step(step_folder) or find(path, storage_options)
+        else:  # The path is the step itself, or a mirror in which each node has a folder.
+            is_step = step_folder.parent().name == folder_name
+            found = (None if is_step else parts.find_step(step_folder)) or find(path, storage_options)
         if not isinstance(found, Commit) or found.root.attempt != attempt:
             raise StorageError(
                 f"Rank 0 and this rank find different checkpoints at {step_folder.parent()}. Pass broadcast=True."

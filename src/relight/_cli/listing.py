@@ -106,7 +106,7 @@ def _is_empty_run(folder: Folder, scan: Scan) -> bool:
 def _of_commit(commit: Commit) -> Listed | None:
     """Describes a commit and checks the size of its files. Returns None if it has been pruned since it was found."""
     root = commit.root
-    copies = [commit, *commit.others]
+    copies = [copy for copy in (commit, *commit.others) if copy.files is None]
     size = sum(commits.size_of_files(copy.folder, root.attempt) for copy in copies)
     expected = sum(copy.root.size for copy in copies)
     listed = Listed(commit.location, commit, root.step, root.epoch, root.time, size, commit.metrics)

@@ -44,8 +44,11 @@ class LoaderAdapter:
         findings = planner.findings
         state = stored.state if isinstance(stored, Node) and stored.kind == "object" else stored
         if planner.stored.is_per_rank(state):
-            findings.per_rank(path)
-            return do_nothing
+            state = _borrowed_place(live, planner.stored.find_to_borrow(path))
+            if state is None:
+                findings.per_rank(path)
+                return do_nothing
+            findings.inexact(f"{path} goes on from where another rank's was")
         if not isinstance(state, dict):
             findings.differs(path, stored, type(loader).__qualname__)
             return do_nothing
@@ -65,6 +68,24 @@ class LoaderAdapter:
             findings.note(f"{path}: {note}")
         planned = planner.plan_value(state, path, like=current, in_place=False)
         return lambda: loader._take_place(planned(), refilled=refilled)
+
+
+def _borrowed_place(live: Any, anothers: Any) -> dict[str, Any] | None:
+    """The state for a rank whose own is lost. Ranks take their batches in step, and each sampler picks its own share.
+
+    There is none in a stream, or where the order comes from a state that may have been the other rank's alone.
+    """
+    dataset = getattr(live, "dataset", None)
+    if dataset is None or isinstance(dataset, IterableDataset) or not isinstance(anothers, Node):
+        return None
+    state = anothers.state
+    try:
+        if state["generators"] or state["parts"]["states"]:
+            return None
+        # The digests are of the other rank's samples.
+        return {**state, "journal": {**state["journal"], "digest": None, "batch_digest": None}}
+    except MALFORMED:
+        return None
 
 
 def _has_unusable_state(live: Any) -> bool:

@@ -42,7 +42,7 @@ def roots_in(folder: Folder) -> list[Commit]:
 
 def copies_of(commit: Commit) -> list[Commit]:
     """Every root that vouches for parts of this checkpoint and can be reached from it, with `commit` first."""
-    if commit.joined_at:  # Peer copies aren't mirrored.
+    if commit.joined_at:
         return [commit, *commit.others]
     return [commit, *(other for other in beside(commit) if _is_peer_copy_of(other, commit))]
 
@@ -104,9 +104,9 @@ def _join(found: Sequence[Commit], run: Folder) -> list[Commit]:
     for attempt, copies in by_attempt.items():
         first = copies[0]
         if sum(len(copy.writers) for copy in copies) < first.root.world_size:
-            # The nodes that lack it may have gone on to replace it with another save of that step.
-            successors = [other for other in found if other.root.step == first.root.step and other not in copies]
-            copies += [old for other in successors for old in beside(other) if old.root.attempt == attempt]
+            # A node that lacks it may have replaced it with another save of that step, or have a copy on a peer.
+            same_step = [other for other in found if other.root.step == first.root.step]
+            copies += [root for other in same_step for root in beside(other) if root.root.attempt == attempt]
         joined.append(dataclasses.replace(first, others=tuple(copies[1:]), joined_at=run.path_of(first.folder.name)))
     return joined
 

@@ -11,7 +11,7 @@ from relight._base import tree_codec
 from relight._base.boxes import Shape
 from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
 from relight._base.text import shorten
-from relight._base.tree import PerRank
+from relight._base.tree import Node, PerRank
 from relight._native import checked_reads, coverage, schema
 from relight._native.commits import Commit
 from relight._native.copy_set import UNREADABLE, Copy, CopySet
@@ -172,8 +172,8 @@ class NativeSource(Source):
             raise schema.corrupt(self.path, f"has a malformed tree for {component} ({error!r})") from None
         if len(others) == 1 and not seen_own and self._has_lost_tree(component):
             [(_, holder)] = others
-            if not isinstance(merged, PerRank) and not self._has_joined_parts(component, holder):
-                return PerRank(merged)  # There is nothing left to compare it with, but it is known to have differed.
+            if not self._has_joined_parts(component, holder):
+                return _as_per_rank(merged)  # Nothing is left to compare it with, but it is known to have differed.
         return merged
 
     def _variants(self, component: str) -> dict[int, tuple[int, int]]:
@@ -229,6 +229,12 @@ class NativeSource(Source):
             return tree_codec.decode(msgspec.json.decode(text), DECODERS | more)
         except (*tree_codec.MALFORMED, msgspec.DecodeError, RuntimeError) as error:
             raise schema.corrupt(self.path, f"has a malformed tree ({error!r})") from None
+
+
+def _as_per_rank(tree: Any) -> Any:
+    if isinstance(tree, Node) and tree.kind == "object":  # Its adapter may know how to go on without its own state.
+        return Node(tree.kind, tree.name, _as_per_rank(tree.state), tree.info)
+    return tree if isinstance(tree, PerRank) else PerRank(tree)
 
 
 def _damage_in(copy: Copy, writer: int | None) -> Iterator[Damage]:

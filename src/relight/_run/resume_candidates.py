@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from relight._base.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
+from relight._base.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError, StorageError
 from relight._base.text import shorten
 from relight._native import parts, schema
 from relight._native.commits import Commit
@@ -71,6 +71,7 @@ class Holdings(msgspec.Struct):
         rootless: If it has no root at all, the step of each folder that has files of ours, by its path.
         is_complete: Whether every place could be read.
         has_rival: Whether a lock was taken from a writer that may still be running.
+        mirror_problem: Why the mirror couldn't be read, in a run on several nodes.
     """
 
     held: list[Held]
@@ -79,6 +80,7 @@ class Holdings(msgspec.Struct):
     rootless: dict[str, int]
     is_complete: bool = True
     has_rival: bool = False
+    mirror_problem: str | None = None
 
 
 class Candidate(NamedTuple):
@@ -128,6 +130,14 @@ def candidates(by_node: Mapping[int, Holdings], step: int | None, where: str) ->
     if not found:
         refuse_to_start_afresh(by_node, [], step, where)
     return found
+
+
+def require_mirror_or_whole_checkpoint(by_node: Mapping[int, Holdings]) -> None:
+    """Raises if some node couldn't read the mirror, and the nodes can't do without it."""
+    if problem := next(filter(None, (holdings.mirror_problem for holdings in by_node.values())), None):
+        durable = _group([held for held in _standing(by_node, _newest_lineage(by_node)) if held.is_durable])
+        if all(candidate.lost_ranks() for candidate in durable):
+            raise StorageError(problem)
 
 
 def without_cut_first_save(by_node: Mapping[int, Holdings]) -> dict[int, Holdings]:

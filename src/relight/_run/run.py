@@ -84,6 +84,7 @@ class Run:
         self._view = RunView(1 if mirror is None else 2, self._lineage)
         self._place = Place(folder, LOCAL, self._view)
         self._mirror: Mirror | None = None
+        self._mirror_problem: str | None = None  # why one of several nodes couldn't open it
         self._sequence = 0  # of the last commit that this writer made, or found and took for its own past
         self._last_number = 0  # the last sequence number that it has given out or skipped, also for snapshots
         self._next_gap = 0
@@ -115,30 +116,12 @@ class Run:
         places = [*(site for site, _ in near), Site(self._folder, leaders)]
         if self._mirror_folder:
             places.append(Site(self._mirror_folder, leaders, may_be_shared=True))
-        by_leader: dict[int, Holdings] = {}
-
-        def own_holdings() -> bytes:
-            roots = [sites.with_roots_beside(found) for _, found in near]
-            roots += [[root for scan in found for root in sites.roots_in_scan(scan)] for found in scans]
-            is_complete = not scans or len(roots) == len(places)
-            roots += [[]] * (len(places) - len(roots))
-            holdings = sites.holdings_of(places, world.rank, roots, [scan for found in scans for scan in found])
-            holdings.is_complete = is_complete
-            holdings.has_rival = self._has_rival()
-            return msgspec.msgpack.encode(holdings)
-
-        def summarise(answers: dict[int, bytes]) -> tuple[int, bool]:
-            for leader, answer in answers.items():
-                by_leader[leader] = msgspec.msgpack.decode(answer, type=Holdings)
-            newest = max((held.sequence for holdings in by_leader.values() for held in holdings.held), default=0)
-            return newest, any(holdings.has_rival for holdings in by_leader.values())
-
-        leading = {leader for site in places for leader in site.leaders}
-        reporters = [rank if rank in leading else 0 for rank in range(world.size)]
-        newest, has_rival = on_leaders(meeting, reporters, own_holdings, summarise)
-        if has_rival:
+        opened = sites.survey(
+            meeting, places, [found for _, found in near], scans, self._has_rival(), self._mirror_problem
+        )
+        if opened.has_rival:
             self._next_gap = schema.SEQUENCE_GAP
-        return Opened(places, len(near), resume_candidates.without_cut_first_save(by_leader), newest)
+        return opened
 
     def adopt(self, newest: int, start: Start, meeting: Meeting) -> None:
         """Collective. Takes what `open` found for this run's own past, as far as the start's lineage includes it."""
@@ -315,6 +298,7 @@ class Run:
             raise RunConflictError(
                 f"{self._folder} is one checkpoint, not a run. Use relight.restore, or name its parent."
             )
+        self._mirror_problem = None
         local = self._place.open()
         scans = [[local, *sites.scan_node_folders(local.nodes)]]  # The run's folder may once have been a mirror.
         if self._mirror_folder:
@@ -327,7 +311,9 @@ class Run:
                 scans.append([own, *others])
             except StorageError as error:
                 # An unreadable mirror must not be taken for a new run.
-                if all(commit.root.partial for commit in local.current):
+                if self._leaders and any(self._leaders):
+                    self._mirror_problem = str(error)
+                elif all(commit.root.partial for commit in local.current):
                     raise
                 _warn_of_mirror(error)
         return scans

@@ -3,10 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from relight._base.parallel import run_each
 from relight._native import commits, parts, schema
 from relight._native.commits import Commit, Scan
 from relight._native.lineage import Lineage
+from relight._native.topology import on_leaders
 from relight._ranks.world import Meeting
 from relight._run import resume_candidates
 from relight._run.resume_candidates import Held, Holdings, RootLocation, Start
@@ -55,24 +58,68 @@ class Opened(NamedTuple):
         folder_place: The position of the run's folder among them.
         by_node: What each leader has found, by its rank. Only rank 0 gets this.
         newest: The highest sequence number in it.
+        has_rival: Whether some lock was taken from a writer that may still be running.
     """
 
     sites: list[Site]
     folder_place: int
     by_node: dict[int, Holdings]
     newest: int
+    has_rival: bool
 
     def start_with(self, lineage: Lineage) -> Start:
         return resume_candidates.start_with(self.by_node, lineage, self.folder_place)
 
 
-def holdings_of(sites: Sequence[Site], rank: int, roots: Sequence[Sequence[Commit]], scans: Sequence[Scan]) -> Holdings:
-    """What a leader tells rank 0. `roots` has a list for each site, and `scans` are those of the durable ones."""
+def survey(
+    meeting: Meeting,
+    sites: list[Site],
+    near: Sequence[Sequence[Commit]],
+    scans: Sequence[Sequence[Scan]],
+    has_rival: bool,
+    mirror_problem: str | None,
+) -> Opened:
+    """Collective. Brings together on rank 0 what the leaders have found.
+
+    Args:
+        near: The checkpoints that this rank has found in each near place.
+        scans: Its scans of each durable place that it leads and could read.
+        mirror_problem: Why it couldn't read the mirror, if other nodes have to make up for that.
+    """
+    world = meeting.world
+    by_leader: dict[int, Holdings] = {}
+
+    def own_holdings() -> bytes:
+        roots = [_with_roots_beside(found) for found in near]
+        roots += [[root for scan in found for root in _roots_in_scan(scan)] for found in scans]
+        holdings = _holdings_of(sites, world.rank, roots, [scan for found in scans for scan in found])
+        holdings.is_complete = not scans or len(roots) == len(sites)
+        holdings.has_rival = has_rival
+        holdings.mirror_problem = mirror_problem
+        return msgspec.msgpack.encode(holdings)
+
+    def summarise(answers: dict[int, bytes]) -> tuple[int, bool]:
+        for leader, answer in answers.items():
+            by_leader[leader] = msgspec.msgpack.decode(answer, type=Holdings)
+        resume_candidates.require_mirror_or_whole_checkpoint(by_leader)
+        newest = max((held.sequence for holdings in by_leader.values() for held in holdings.held), default=0)
+        return newest, any(holdings.has_rival for holdings in by_leader.values())
+
+    leading = {leader for site in sites for leader in site.leaders}
+    reporters = [rank if rank in leading else 0 for rank in range(world.size)]
+    newest, any_has_rival = on_leaders(meeting, reporters, own_holdings, summarise)
+    return Opened(sites, len(near), resume_candidates.without_cut_first_save(by_leader), newest, any_has_rival)
+
+
+def _holdings_of(
+    sites: Sequence[Site], rank: int, roots: Sequence[Sequence[Commit]], scans: Sequence[Scan]
+) -> Holdings:
+    """What a leader tells rank 0. `roots` has a list for each site that it has read."""
     held = [
         Held.of(
             commit, RootLocation(place, rank, path_within(site.folder, commit.folder), commit.name), site.is_durable
         )
-        for place, (site, found) in enumerate(zip(sites, roots, strict=True))
+        for place, (site, found) in enumerate(zip(sites, roots, strict=False))
         for commit in found
     ]
     newest = max((commit for found in roots for commit in found), key=Commit.order, default=None)
@@ -94,7 +141,7 @@ def path_within(top: Folder, folder: Folder) -> tuple[str, ...]:
     return tuple(folder.location.removeprefix(prefix).split("/"))
 
 
-def with_roots_beside(found: Sequence[Commit]) -> list[Commit]:
+def _with_roots_beside(found: Sequence[Commit]) -> list[Commit]:
     """Adds the replaced roots and the peer copies that lie beside a node's own roots."""
     spanning = [commit for commit in found if commit.root.spans_nodes]
     if not spanning:
@@ -103,9 +150,10 @@ def with_roots_beside(found: Sequence[Commit]) -> list[Commit]:
     return [*found, *(other for others in more for other in others)]
 
 
-def roots_in_scan(scan: Scan) -> list[Commit]:
+def _roots_in_scan(scan: Scan) -> list[Commit]:
     """Every root that a scan leads to. Damage to a node's own root doesn't spoil its copies of other nodes' parts."""
-    return with_roots_beside(scan.commits) + [root for each in scan.unreadable for root in parts.roots_in(each.folder)]
+    beside_damaged = [root for each in scan.unreadable for root in parts.roots_in(each.folder)]
+    return _with_roots_beside(scan.commits) + beside_damaged
 
 
 def scan_node_folders(folders: Iterable[Folder]) -> list[Scan]:

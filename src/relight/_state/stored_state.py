@@ -1,5 +1,6 @@
 """The checkpoint as one rank of a restore sees it."""
 
+import itertools
 from collections.abc import Collection
 from typing import Any
 
@@ -25,6 +26,7 @@ class StoredState:
         self.source = source
         has_same_ranks = source.world_size in (None, world.size)
         self.rank = world.rank if has_same_ranks and world.rank not in source.lost_ranks else None
+        self._is_lost = has_same_ranks and self.rank is None
         self.renames = Renames(rename)
 
     def find(self, path: str, as_outsider: bool = False) -> Any:
@@ -34,6 +36,14 @@ class StoredState:
     def find_component(self, name: str) -> Any:
         """The stored value for the live component of this name, or `ABSENT`."""
         return self.find(self.renames.component(name))
+
+    def find_to_borrow(self, live_path: str) -> Any:
+        """If what this rank saved is lost, the value as the first rank that is left saved it. Otherwise `ABSENT`."""
+        if not self._is_lost:
+            return ABSENT
+        lost = set(self.source.lost_ranks)
+        first = next(rank for rank in itertools.count() if rank not in lost)
+        return find_in(self.source, self.renames.component(live_path), first)
 
     def with_moved_entries(self, stored: dict[Any, Any], live: dict[Any, Any], path: str) -> dict[Any, Any]:
         """A stored dict in which the entries that the user renamed have the keys of the live dict at `path`."""
