@@ -204,6 +204,8 @@ def mark_sharded(tensor: _Tensor, dim: int, group: Any = None) -> _Tensor:
     `group` must call this for the same tensors in the same order, because they tell each other their lengths. The
     mark outlasts `.to()`, `to_empty()`, `deepcopy` and wrapping in DDP. With no process group, it does nothing.
 
+    A tensor that is cut along two dimensions, as experts under tensor parallelism are, is marked once for each.
+
     Args:
         tensor: The piece. It may be on the meta device, and pieces may differ in length.
         dim: The dimension along which the whole tensor is cut.

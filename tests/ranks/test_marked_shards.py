@@ -116,7 +116,66 @@ def save_and_reshard(folder):
     relight.save(loose, folder / "loose")
     loose["table"]["rows"].zero_()
     assert relight.restore(loose, folder / "loose").exact and loose["table"]["rows"].tolist() == [rank] * (rank + 1)
+    check_two_cuts(folder, grid)
+    check_idle_experts(folder, pair)
+    check_factored_state(folder, grid)
     check_refusals(folder, grid)
+
+
+def check_two_cuts(folder, grid):
+    whole = torch.arange(15.0).view(3, 5)
+    row, column = grid.get_coordinate()
+    piece = whole.tensor_split(2, 0)[row].tensor_split(2, 1)[column].clone()
+    for _ in range(2):
+        mark_sharded(mark_sharded(piece, 0, grid["data"]), 1, grid["tensor"])
+    relight.save({"experts": piece}, folder / "grid")
+    assert torch.equal(relight.load(folder / "grid")["experts"], whole)
+
+
+def check_idle_experts(folder, pair):
+    """No token has reached the experts of rank 1, so it has neither a gradient nor optimizer state for them."""
+
+    def backward(state):
+        state["model"]().backward()
+        if dist.get_rank() == 1:
+            state["model"].experts.grad = None
+
+    state, resumed = with_optimizer(Parallel(pair, 2)), with_optimizer(Parallel(pair, 2, seed=1))
+    backward(state)
+    state["optimizer"].step()
+    backward(state)
+    with relight.Checkpointer(folder / "idle", state, gradients=True, overlap=True) as checkpointer:
+        checkpointer.save(1)
+        checkpointer.save(2)
+    with relight.Checkpointer(folder / "idle", resumed) as checkpointer:
+        assert checkpointer.resume().exact
+    assert (resumed["model"].experts.grad is None) == (dist.get_rank() == 1)
+    for each in (state, resumed):
+        train(each)
+    torch.testing.assert_close(resumed["model"].state_dict(), state["model"].state_dict(), rtol=0, atol=0)
+
+    finer = with_optimizer(Parallel(None, 4))
+    relight.restore({"model": finer["model"]}, folder / "idle")
+    with pytest.raises(relight.StateMismatchError, match="optimizer/state/experts"):
+        relight.restore(finer, folder / "idle")
+
+
+def check_factored_state(folder, grid):
+    """With the same number of ranks and the same shapes, a rank may still hold another piece than it saved."""
+
+    def build(group):
+        layer = nn.Linear(2, 2, bias=False)
+        mark_sharded(layer.weight, 0, group)
+        return {"model": layer, "optimizer": torch.optim.Adafactor(layer.parameters())}
+
+    state = build(grid["tensor"])
+    state["model"].weight.data.fill_(1)
+    state["model"].weight.grad = torch.full((2, 2), 1.0 + grid["tensor"].get_local_rank())
+    state["optimizer"].step()
+    relight.save(state, folder / "factored")
+    assert not relight.restore(build(grid["tensor"]), folder / "factored").missing
+    missing = relight.restore(build(grid["data"]), folder / "factored", strict=False).missing
+    assert bool(missing) == (dist.get_rank() in (1, 2))
 
 
 def check_refusals(folder, grid):

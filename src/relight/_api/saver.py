@@ -19,6 +19,7 @@ from relight._base.parallel import Task
 from relight._native.commits import Commit
 from relight._native.committer import Destination, Label, commit
 from relight._native.file_writer import EarlierFile
+from relight._native.partitioner import IncompleteTensorsError
 from relight._native.reader import NativeSource
 from relight._native.snapshot import ArenaSupplier, Overlap
 from relight._native.stager import SaveSettings, Staged, Stager
@@ -186,11 +187,11 @@ class Saver:
             captured = self._capture(request, meeting)
             destination = target.reserve(request.label, meeting)
             try:
-                if request.files and meeting.world.rank in destination.leaders:
-                    captured = request.files.added_to(captured, is_required=meeting.world.rank == 0)
-                staged = stager.stage(
-                    captured, meeting, destination.leaders, request.source, request.arena_for, request.later_leaders
-                )
+                try:
+                    staged = _stage(captured, request, stager, destination, meeting)
+                except IncompleteTensorsError as error:  # A rank may lack optimizer state for a marked parameter.
+                    captured = self._capture(request, meeting, error.tensors)
+                    staged = _stage(captured, request, stager, destination, meeting)
                 write = _Write(staged, request.label, target, destination, meeting)
                 if staged.is_snapshot:
                     task = self._queue_write(write, stager, request.began)
@@ -303,10 +304,12 @@ class Saver:
         self.wait()
         return stagers[0]
 
-    def _capture(self, request: SaveRequest, meeting: Meeting) -> Captured:
+    def _capture(self, request: SaveRequest, meeting: Meeting, incomplete: Collection[str] = ()) -> Captured:
         if not request.is_live:
             return capture(request.components, ADAPTERS)
-        return capture_run(request.components, ADAPTERS, meeting.world, request.only, request.gradients, self._cache)
+        return capture_run(
+            request.components, ADAPTERS, meeting.world, request.only, request.gradients, self._cache, incomplete
+        )
 
     def _hook_steps(self) -> None:
         if not self._step_hook:
@@ -364,6 +367,12 @@ class Saver:
             target.finish(published)
         finally:
             self._finishing_thread = None
+
+
+def _stage(captured: Captured, request: SaveRequest, stager: Stager, to: Destination, meeting: Meeting) -> Staged:
+    if request.files and meeting.world.rank in to.leaders:
+        captured = request.files.added_to(captured, is_required=meeting.world.rank == 0)
+    return stager.stage(captured, meeting, to.leaders, request.source, request.arena_for, request.later_leaders)
 
 
 @contextlib.contextmanager

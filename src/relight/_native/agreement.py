@@ -13,7 +13,6 @@ import torch
 from relight._base.available_memory import available_memory
 from relight._base.boxes import Box
 from relight._base.checksums import digest
-from relight._base.errors import UnsupportedValueError
 from relight._native import partitioner
 from relight._native.partitioner import BoxDigest, Geometry, Inventory, Listing, Partition
 from relight._native.schema import Holders, Layout
@@ -175,11 +174,10 @@ def _agree_on_partition(inventory: Inventory, captured: Captured, meeting: Meeti
     geometries: list[bytes] = []  # filled on rank 0 only
     meeting.decide(msgspec.msgpack.encode(inventory.geometries), geometries.extend)
     reply = meeting.decide_on_distinct(
-        msgspec.msgpack.encode(inventory.catalog),
-        lambda catalogs: judge_catalogs(catalogs, geometries),
-        (UnsupportedValueError,),
+        msgspec.msgpack.encode(inventory.catalog), lambda catalogs: judge_catalogs(catalogs, geometries)
     )
     partition = msgspec.msgpack.decode(reply, type=Partition)
+    partition.require_whole_tensors()
     if partition.postponed:
         # Should all of those tensors turn out to differ, each rank will need a copy of its own.
         size = sum(held.values.nbytes for held in _boxes_held(captured, partition.postponed))

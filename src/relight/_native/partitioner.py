@@ -16,6 +16,7 @@ import torch
 
 from relight._base.boxes import Box, Shape, tiles
 from relight._base.errors import UnsupportedValueError
+from relight._base.text import shorten
 from relight._native.checked_reads import family_in, writer_of
 from relight._native.schema import Holders, Layout, Share
 from relight._state.capture import Captured
@@ -25,6 +26,12 @@ from relight._torch.sharding import Sharded
 _WORTH_A_WRITER = 4096  # bytes; every writer is one more index for each reader
 
 BoxDigest = tuple[str, Box | None, bytes]  # a tensor's name, a box of it, and the hash of the values there
+
+
+class IncompleteTensorsError(UnsupportedValueError):
+    """The ranks hold only some shards of `tensors`. All ranks raise it at one point, so their meeting can go on."""
+
+    tensors: frozenset[str] = frozenset()
 
 
 class Geometry(NamedTuple):
@@ -59,6 +66,16 @@ class Partition(msgspec.Struct, frozen=True):
     checked: frozenset[str]  # the tensors whose hashes must be compared at each save
     on_device: frozenset[str]  # those of them that every holder compares on its device
     postponed: frozenset[str]  # those of them that every holder can compare behind training
+    incomplete: frozenset[str] = frozenset()  # the tensors of which some family lacks a shard
+
+    def require_whole_tensors(self) -> None:
+        if self.incomplete:
+            error = IncompleteTensorsError(
+                f"The ranks that are saving don't hold all of {shorten(sorted(self.incomplete), 3)} between them. "
+                "Every rank that has a shard of a tensor must have it in its state, and take part in the save."
+            )
+            error.tensors = self.incomplete
+            raise error
 
 
 class Part(NamedTuple):
@@ -83,6 +100,7 @@ class _Spread(NamedTuple):
     shares: list[Share]
     family_count: int
     is_cut_alike: bool  # whether every family cuts the tensor into the same boxes
+    is_whole: bool  # whether every family has all of the tensor
 
 
 class _Load(NamedTuple):
@@ -154,6 +172,7 @@ def make_partition(
     loads: dict[tuple[int, int], list[_Load]] = collections.defaultdict(list)  # by first holder and count of holders
     checked: set[str] = set()
     differing: set[str] = set()
+    incomplete: set[str] = set()
     for tensor, listed in listings.items():
         signature = tuple((catalog_number, listing.geometry) for catalog_number, listing in listed)
         if signature not in splits:
@@ -162,8 +181,10 @@ def make_partition(
                 for catalog_number, listing in listed
                 for rank in catalogs[catalog_number][0]
             ]
-            splits[signature] = _make_split(len(splits), tensor, holdings)
+            splits[signature] = _make_split(len(splits), holdings)
         split = splits[signature]
+        if not split.is_whole:
+            incomplete.add(tensor)
 
         has_one_type = len({(listing.dtype, listing.shape) for _, listing in listed}) == 1
         if not (split.is_cut_alike and has_one_type):
@@ -182,11 +203,11 @@ def make_partition(
     layout = Layout([split.shares for split in splits.values()], turns, frozenset(differing))
     on_device = {tensor for tensor in checked if all(listing.on_device for _, listing in listings[tensor])}
     postponed = {tensor for tensor in checked if all(listing.can_wait for _, listing in listings[tensor])}
-    return Partition(layout, frozenset(checked), frozenset(on_device), frozenset(postponed))
+    return Partition(layout, frozenset(checked), frozenset(on_device), frozenset(postponed), frozenset(incomplete))
 
 
-def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Spread:
-    """Groups the ranks by the boxes that they hold, and checks that each family has all of the tensor."""
+def _make_split(number: int, holdings: list[_Holding]) -> _Spread:
+    """Groups the ranks by the boxes that they hold of one tensor."""
     shares: dict[Box | None, Share] = {}
     shapes: dict[int, Shape] = {}
     cuts: dict[int, set[Box | None]] = {}
@@ -199,15 +220,13 @@ def _make_split(number: int, tensor: str, holdings: list[_Holding]) -> _Spread:
             shares[box].ranks.append(rank)
             shares[box].families.append(family)
 
+    is_whole = True
     for family, cut in cuts.items():
         whole = Box.whole(shapes[family])
         if cut != {None} and not tiles([box or whole for box in cut], whole):
-            raise UnsupportedValueError(
-                f"The ranks that are saving don't hold all of {tensor} between them. Every rank that has a shard of it "
-                "must have it in its state, and take part in the save."
-            )
+            is_whole = False
     is_cut_alike = len({frozenset(cut) for cut in cuts.values()}) == 1
-    return _Spread(number, list(shares.values()), len(cuts), is_cut_alike)
+    return _Spread(number, list(shares.values()), len(cuts), is_cut_alike, is_whole)
 
 
 def _take_turns(loads: list[_Load], holder_count: int) -> dict[str, tuple[int, int]]:

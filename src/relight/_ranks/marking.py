@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from relight._base.boxes import Shape
 from relight._ranks import collectives
 from relight._ranks.world import as_process_group
 from relight._torch import marks, tensors
@@ -18,6 +19,7 @@ class _Piece(NamedTuple):
 
     length: int
     rest: int  # A hash of what has to be the same on all: the dimension, the other lengths and the dtype.
+    family: int
 
 
 def mark_sharded(tensor: Any, dim: int, group: Any) -> None:
@@ -34,9 +36,12 @@ def mark_sharded(tensor: Any, dim: int, group: Any) -> None:
     if group.size() == 1:
         return
 
-    before = size[:dim]
-    after = size[dim + 1 :]
-    own = _Piece(size[dim], zlib.crc32(repr((before, after, tensor.dtype)).encode()))
+    # A cut along another dimension adds to those that the tensor has. One along the same starts over.
+    earlier = marks.of(tensor)
+    if earlier is None or earlier.size != size or dim in earlier.dims:
+        earlier = marks.Mark(size, (0,) * len(size), size, family_of(group), ())
+    rest = (dim, _with(size, dim, 0), _with(earlier.shape, dim, 0), earlier.offset, tensor.dtype)
+    own = _Piece(size[dim], zlib.crc32(repr(rest).encode()), earlier.family)
     pieces = [_Piece(*numbers) for numbers in collectives.gather_numbers(own, group)]
     if any(piece.rest != own.rest for piece in pieces):
         raise ValueError(
@@ -44,6 +49,10 @@ def mark_sharded(tensor: Any, dim: int, group: Any) -> None:
             "of the other ranks. They may differ only in their length, and all have to mark them in the same order."
         )
     start = sum(piece.length for piece in pieces[: group.rank()])
-    shape = (*before, sum(piece.length for piece in pieces), *after)
-    offset = tuple(start if other == dim else 0 for other in range(len(size)))
-    marks.add(tensor, marks.Mark(shape, offset, size, family_of(group)))
+    shape = _with(earlier.shape, dim, sum(piece.length for piece in pieces))
+    family = min(piece.family for piece in pieces)
+    marks.add(tensor, marks.Mark(shape, _with(earlier.offset, dim, start), size, family, (*earlier.dims, dim)))
+
+
+def _with(numbers: Shape, dim: int, number: int) -> Shape:
+    return (*numbers[:dim], number, *numbers[dim + 1 :])

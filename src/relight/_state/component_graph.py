@@ -9,6 +9,7 @@ from torch import nn
 
 from relight._base.tree import MAX_DEPTH, children
 from relight._base.tree_codec import refuse
+from relight._source.metadata import GRADIENTS
 from relight._state import values
 from relight._state.fingerprints import FrozenWeights
 from relight._torch import captured_graphs, ddp, devices, fsdp1, fsdp2, marks, optimizers
@@ -63,11 +64,14 @@ class ComponentGraph:
         optimizers: The optimizers, without the proxies that Accelerate and Lightning put around them.
         buckets: For each module's path, the gradient buckets of its DDP wrappers, once they have been recorded.
         is_saving: Whether the state is being saved. If not, a capture leaves out evidence that takes time to gather.
+        incomplete: The paths of the tensors of which only some ranks have turned out to hold their shard. The
+            gradient or optimizer state of a marked parameter is then saved as each rank's own.
         warnings: What the adapters have found that the user should hear of at a run's first save.
     """
 
-    def __init__(self, state: Mapping[str, Any], is_saving: bool = False) -> None:
+    def __init__(self, state: Mapping[str, Any], is_saving: bool = False, incomplete: Collection[str] = ()) -> None:
         self.is_saving = is_saving
+        self.incomplete = incomplete
         self.warnings: list[str] = []
         self.modules: dict[str, Anatomy] = {}
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -160,8 +164,16 @@ class ComponentGraph:
             if fsdp1.has_unreduced_gradients(anatomy) or fsdp2.has_unreduced_gradients(anatomy):
                 advice = "Turn gradient synchronisation on for the last backward pass before a save."
                 refuse(path, "holding gradients that FSDP has not reduced", advice)
-        trained = self.trained().items()
-        return {path: marks.like(tensor, tensor.grad.detach()) for path, tensor in trained if tensor.grad is not None}
+        gradients: dict[str, Any] = {}
+        for path, tensor in self.trained().items():
+            if tensor.grad is None:
+                continue
+            if f"{GRADIENTS}/{path}" in self.incomplete and marks.of(tensor):
+                gradients[path] = tensor.grad.detach()
+                gradients[f"{path}/{marks.PLACE}"] = marks.place_of(tensor)
+            else:
+                gradients[path] = marks.like(tensor, tensor.grad.detach())
+        return gradients
 
     def with_gradients(self) -> list[torch.Tensor]:
         """The parameters that have a gradient, each once."""

@@ -64,13 +64,14 @@ def capture_run(
     only: Collection[str] | None = None,
     gradients: bool = False,
     cache: EncodingCache | None = None,
+    incomplete: Collection[str] = (),
 ) -> Captured:
     """Captures the components for a save, with the global generators and, if asked for, the pending gradients.
 
     It first brings FSDP2 and DDP to rest, so every rank of `world` has to call it. `only` names the components of a
-    partial checkpoint, which holds no gradients.
+    partial checkpoint, which holds no gradients. `incomplete` is as for `ComponentGraph`.
     """
-    graph = ComponentGraph(state, is_saving=True)
+    graph = ComponentGraph(state, is_saving=True, incomplete=incomplete)
     reshard_modules(graph)
     graph.record_buckets(settle_buckets(graph, world.members))
     chosen = {name: component for name, component in state.items() if only is None or name in only}

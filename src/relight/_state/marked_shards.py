@@ -32,6 +32,20 @@ def mark_views(raw: dict[str, Any], anatomy: Anatomy, path: str) -> None:
         marks.pass_on(owner, raw[key])
 
 
+def marked_state(parameter: torch.Tensor, state: Any, is_incomplete: bool) -> tuple[Any, bool]:
+    """Returns a marked parameter's optimizer state as it is saved, and whether that fits only this rank's piece.
+
+    `is_incomplete` says that some ranks have such state and others have none, so that it makes no whole tensors.
+    """
+    if is_incomplete:
+        return state or {}, True  # With no entry at all, this rank would be restored from another's.
+    if not isinstance(state, dict):
+        return state, False
+    shown = {name: marks.like(parameter, value) for name, value in state.items()}
+    has_other_shapes = any(isinstance(value, torch.Tensor) and value.numel() > 1 for value in shown.values())
+    return shown, has_other_shapes  # Adafactor's factors have other shapes.
+
+
 def _marked_entries(raw: dict[str, Any], anatomy: Anatomy, path: str) -> dict[str, tuple[torch.Tensor, Mark]]:
     """The marked tensor behind each value of a state dict that has one, with its mark."""
     marked = marks.renew(anatomy, path)

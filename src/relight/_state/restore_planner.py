@@ -197,9 +197,11 @@ class RestorePlanner:
             if not parameter.requires_grad and (stored is None or not self.options.resuming):
                 continue  # A resume may be about to unfreeze it.
             restored = self.restored_form(parameter)
+            place = gradients.get(f"{self.stored.renames.stored_path(path)}/{marks.PLACE}")
+            shape = marks.stored_shape(parameter, restored, place)
             if not isinstance(stored, StoredTensor):  # It is sparse, or the parameter had no gradient.
                 planned.append((parameter, self.plan_value(stored, path, device=restored.device)))
-            elif stored.shape == marks.whole_shape(parameter, restored) and stored.dtype == restored.dtype:
+            elif stored.shape == shape and stored.dtype == restored.dtype:
                 gradient = self._targets.plan_companion(parameter, parameter.grad, stored, follow_cast=False)
                 planned.append((parameter, gradient))
             else:

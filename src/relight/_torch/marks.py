@@ -18,6 +18,8 @@ from relight._torch import tensors
 from relight._torch.sharding import Sharded
 from relight._torch.wrappers import Anatomy
 
+PLACE = "place"  # The name under which a `place_of` is stored.
+
 # Both attributes hold plain tuples, so that a pickle of a tensor or a module needs none of our classes.
 _ON_TENSOR = "_relight_mark"
 _ON_MODULE = "_relight_marks"
@@ -34,6 +36,7 @@ class Mark(NamedTuple):
     offset: Shape
     size: Shape
     family: int
+    dims: tuple[int, ...]  # The dimensions along which it is cut.
 
     @property
     def box(self) -> Box:
@@ -79,10 +82,18 @@ def checked(tensor: Any, path: str) -> Mark | None:
     return mark
 
 
-def whole_shape(tensor: torch.Tensor, restored: torch.Tensor) -> Shape:
-    """The shape in a checkpoint of a tensor that a restore turns into `restored`."""
+def place_of(tensor: torch.Tensor) -> list[list[int]] | None:
+    """The offset and the size of a marked tensor. They are stored with whatever fits only that one piece."""
     mark = of(tensor)
-    return mark.shape if mark else tuple(restored.shape)
+    return [list(mark.offset), list(mark.size)] if mark else None
+
+
+def stored_shape(tensor: torch.Tensor, restored: torch.Tensor, place: object) -> Shape:
+    """The shape that a stored gradient needs to fit `tensor`, given the `place` that was stored with it, if any."""
+    mark = of(tensor)
+    if mark and place != place_of(tensor):
+        return mark.shape
+    return tuple(restored.shape)
 
 
 def pass_on(marked: Any, companion: Any) -> None:

@@ -22,6 +22,7 @@ from relight._state.adapters.optimizer_slots import (
     sole_module,
 )
 from relight._state.component_graph import ComponentGraph
+from relight._state.marked_shards import marked_state
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing, given
 from relight._torch import engines, marks, optimizers
@@ -49,7 +50,9 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     unclaimed = dict(raw["state"])
     state = {}
     shapes = {}
+    places = {}
     may_have_marks = marks.in_use()
+    incomplete_states = {tensor.rpartition("/")[0] for tensor in graph.incomplete}
     for number, slot in enumerate(slots):
         key = slot.key(number, owner)
         keys_by_group[slot.group].append(key)
@@ -57,12 +60,15 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
         torch_id = torch_ids[slot.position]
         unclaimed.pop(torch_id, None)
         parameter_state = raw["state"].get(torch_id)
+        if may_have_marks and marks.of(slot.parameter):
+            is_incomplete = f"{path}/state/{key}" in incomplete_states
+            parameter_state, fits_only_here = marked_state(slot.parameter, parameter_state, is_incomplete)
+            if fits_only_here:
+                places[key] = marks.place_of(slot.parameter)
         if parameter_state is None:
             continue
         if slot.segment:
             parameter_state = _segment_state(parameter_state, slot.segment, slot.parameter)
-        elif may_have_marks and isinstance(parameter_state, dict):
-            parameter_state = {name: marks.like(slot.parameter, value) for name, value in parameter_state.items()}
         state[key] = parameter_state
     # Some optimizers keep state that is no parameter's under keys of their own.
     state |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
@@ -72,13 +78,15 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     ]
     parameters = [slot.parameter for slot in slots]
     parameter_of = dict(zip(shapes, parameters, strict=False))
-    info = {
+    info: dict[str, Any] = {
         "module": owner,
         "shapes": Roster(shapes),
         "frozen": Roster([key for key in parameter_of if not parameter_of[key].requires_grad]),
         "gradients": bool([parameter for parameter in parameters if parameter.grad is not None]),
         "defaults": hyperparameters.storable_defaults(optimizer),
     }
+    if places:
+        info[marks.PLACE] = places
     if info["gradients"] and parameter_flags.are_zeroed(parameters):
         info["zeroed"] = True
     if not strides.are_all_row_major(state.values(), parameters):
@@ -249,6 +257,7 @@ class _OptimizerRestore:
         origins: list[set[int]] = [set() for _ in self._groups]
         is_torchs = optimizers.has_torchs_step(self._optimizer)
         recorded_strides = self._info.get(strides.FACT)
+        places = self._info.get(marks.PLACE)
         for number, (slot, key) in enumerate(zip(slots, keys, strict=True)):
             path = f"{self._path}/state/{slot.key(number, self._owner)}"
             if key is None:
@@ -263,6 +272,9 @@ class _OptimizerRestore:
                 continue
             if checkpoint.is_per_rank(stored):
                 findings.per_rank(path)
+                continue
+            if isinstance(places, dict) and key in places and places[key] != marks.place_of(slot.parameter):
+                findings.mismatch(path, "stored for one shard of the parameter, so it fits only the same layout")
                 continue
             if not isinstance(key, NewKey):
                 origins[slot.group].add(self._stored_group_of[key])
