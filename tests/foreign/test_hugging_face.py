@@ -1,5 +1,6 @@
 """The folders of transformers, PEFT and diffusers, against the real libraries."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -83,7 +84,7 @@ def test_a_second_export_changes_only_the_dtype_of_a_config_that_is_there(tmp_pa
 def test_an_export_keeps_the_live_keys_without_a_config_object(tmp_path):
     model = build("MixtralForCausalLM")
     relight.save({"model": model}, tmp_path / "ours", config=model.config.to_dict())
-    export(tmp_path / "ours", f"{tmp_path}/out/")
+    export(tmp_path / "ours", tmp_path / "out")
     assert_same_tensors(safetensors.torch.load_file(tmp_path / "out/model.safetensors"), model.state_dict())
     fresh = build("MixtralForCausalLM", seed=1)
     relight.restore({"model": fresh}, tmp_path / "out")
@@ -143,16 +144,92 @@ def test_the_users_rename_and_transform_go_by_the_names_on_disk(tmp_path):
     assert_same_tensors(fresh.state_dict(), model.state_dict())
 
 
-def test_an_optimizer_beside_the_weights_keeps_its_live_layout(tmp_path):
-    model, fresh = build("MixtralForCausalLM"), build("MixtralForCausalLM", seed=1)
-    optimizer, fresh_optimizer = torch.optim.Adam(model.parameters()), torch.optim.Adam(fresh.parameters())
+def trained_folder(name, folder):
+    """A folder as Trainer writes it, whose optimizer goes by position and by the live model's layout."""
+    model = build(name)
+    optimizer = torch.optim.Adam(model.parameters())
     model(TOKENS, labels=TOKENS).loss.backward()
     optimizer.step()
-    model.save_pretrained(tmp_path)
-    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
-    relight.restore({"model": fresh, "optimizer": fresh_optimizer}, tmp_path)
-    for parameter, restored in zip(model.parameters(), fresh.parameters(), strict=True):
-        assert_same_tensors(fresh_optimizer.state[restored], optimizer.state[parameter])
+    model.save_pretrained(folder)
+    torch.save(optimizer.state_dict(), folder / "optimizer.pt")
+    return optimizer
+
+
+def test_an_optimizer_beside_the_weights_keeps_its_live_layout(tmp_path):
+    saved = trained_folder("MixtralForCausalLM", tmp_path)
+    fresh = build("MixtralForCausalLM", seed=1)
+    optimizer = torch.optim.Adam(fresh.parameters())
+    relight.restore({"model": fresh, "optimizer": optimizer}, tmp_path)
+    torch.testing.assert_close(optimizer.state_dict()["state"], saved.state_dict()["state"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["GPTNeoXForCausalLM", "MixtralForCausalLM"])
+def test_an_optimizer_follows_a_transform_of_weights_that_have_other_names_on_disk(tmp_path, name):
+    def reverse_tokens(weights):
+        return {key: torch.cat(w.split(1)[::-1]) if w.shape == (16, 8) else w for key, w in weights.items()}
+
+    saved = trained_folder(name, tmp_path)
+    fresh = build(name, seed=1)
+    optimizer = torch.optim.Adam(fresh.parameters())
+    relight.restore({"model": fresh, "optimizer": optimizer}, tmp_path, transform={"model": reverse_tokens})
+    moments = [
+        {at: state["exp_avg"] for at, state in each.state_dict()["state"].items()} for each in (optimizer, saved)
+    ]
+    assert_same_tensors(moments[0], reverse_tokens(moments[1]))
+
+
+def test_an_optimizer_that_cannot_follow_moved_experts_is_refused(tmp_path):
+    def swap_experts(weights):
+        first, second = (f"model.layers.0.block_sparse_moe.experts.{number}.w2.weight" for number in (0, 1))
+        return weights | {first: weights[second], second: weights[first]}
+
+    trained_folder("MixtralForCausalLM", tmp_path)
+    fresh = build("MixtralForCausalLM", seed=1)
+    state = {"model": fresh, "optimizer": torch.optim.Adam(fresh.parameters())}
+    with pytest.raises(relight.StateMismatchError, match="can't follow the transform"):
+        relight.restore(state, tmp_path, transform={"model": swap_experts})
+
+
+def test_stages_of_a_model_go_by_its_rules(tmp_path):
+    def in_stages(model):
+        first, last = model, copy.copy(model)
+        last._modules = {"lm_head": first._modules.pop("lm_head")}
+        return {"model": relight.stages([first, last])}
+
+    model = build("MixtralForCausalLM")
+    model.save_pretrained(tmp_path / "theirs")
+    state = in_stages(build("MixtralForCausalLM", seed=1))
+    relight.restore(state, tmp_path / "theirs")
+    relight.save(state, tmp_path / "ours", config=model.config)
+    export(tmp_path / "ours", tmp_path / "out")
+    assert_same_folders(tmp_path / "out", tmp_path / "theirs")
+
+
+def test_an_export_has_the_settings_of_its_own_save_and_says_when_a_model_was_wrapped(tmp_path):
+    model = build("LlamaForCausalLM")
+    state = {"model": model, "wrapped": torch.nn.ModuleDict({"net": model})}
+    with relight.Checkpointer(tmp_path / "run", state, config=model.config) as checkpointer:
+        checkpointer.save(1)
+        model.generation_config.eos_token_id = 7
+        checkpointer.save(2)
+    export(tmp_path / "run", tmp_path / "out")
+    assert json.loads((tmp_path / "out/generation_config.json").read_text())["eos_token_id"] == 7
+    assert "around net" in " ".join(export(tmp_path / "run", tmp_path / "wrapped", component="wrapped"))
+
+
+@pytest.mark.filterwarnings("ignore:Converting")
+def test_a_name_with_no_ending_is_a_file_unless_dtype_or_files_are_used(tmp_path):
+    model = build("LlamaForCausalLM")
+    model.save_pretrained(tmp_path / "theirs")
+    relight.convert(tmp_path / "theirs", tmp_path / "converted")
+    relight.save({"model": model}, tmp_path / "ours", config=model.config)
+    relight.save({"model": model}, tmp_path / "with_dict", config=model.config.to_dict())
+    relight.save({"model": model}, tmp_path / "with_files", files={"vocab.txt": b""})
+    for name in ("theirs", "converted", "ours", "with_dict", "with_files"):
+        relight.convert(tmp_path / name, tmp_path / f"{name}-plain", to="safetensors")
+        relight.convert(tmp_path / name, tmp_path / f"{name}-cast", to="safetensors", dtype="bfloat16")
+        assert (tmp_path / f"{name}-plain").is_dir() == (name == "with_files")
+        assert (tmp_path / f"{name}-cast").is_dir()
 
 
 def lora(seed, adapter_name="default"):

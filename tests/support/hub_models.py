@@ -53,10 +53,10 @@ def assert_same_tensors(found, expected):
         assert torch.equal(found[key], tensor), key
 
 
-def export(source, destination, **options):
+def export(source, folder, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", relight.CheckpointWarning)
-        return relight.convert(source, destination, to="safetensors", **options).notes
+        return relight.convert(source, f"{folder}/", to="safetensors", **options).notes
 
 
 def assert_same_folders(found, expected):

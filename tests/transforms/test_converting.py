@@ -72,6 +72,13 @@ def test_dtype_casts_only_the_models_floats(save, tmp_path):
     assert {entry["exp_avg"].dtype for entry in loaded["optimizer"]["state"].values()} == {torch.float32}
 
 
+def test_dtype_finds_the_models_inside_a_component(tmp_path):
+    relight.save({"nets": {"critics": [nn.Linear(2, 2)], "score": 0.5}, "ema": nn.Linear(2, 2)}, tmp_path / "saved")
+    relight.convert(tmp_path / "saved", tmp_path / "out", dtype="float16")
+    loaded = relight.load(tmp_path / "out")
+    assert loaded["nets"]["critics"][0]["weight"].dtype == loaded["ema"]["weight"].dtype == torch.float16
+
+
 def test_a_dtype_that_makes_no_sense_is_refused(tmp_path):
     relight.save(trained_state(), tmp_path / "saved")
     for dtype in ("bf16", "int8", "nn", torch.int32):

@@ -12,8 +12,17 @@ import relight
 from relight._base.boxes import Box
 from relight._source import derived_tensors, lazy_tensors
 from relight._source.derived_tensors import DerivedTensor, fill_derived
-from relight._source.recipes import Recipe
+from relight._source.recipes import Recipe, Stored
 from relight._source.stored_tensors import Request
+
+
+def record(function, weights):
+    """The recipes of what a transform makes of tensors like `weights`."""
+    stand_ins = {
+        key: lazy_tensors.lazy(Stored(tuple(like.shape), str(like.dtype).removeprefix("torch."), key))
+        for key, like in weights.items()
+    }
+    return {key: lazy_tensors.recipe_of(tensor) for key, tensor in function(stand_ins).items()}
 
 
 def some_shape(rng, count):
@@ -118,7 +127,7 @@ def test_random_chains_of_operations_equal_torchs(buffer, short_row, monkeypatch
         for _ in range(rng.randint(1, 5)):
             operations.append(some_operation(rng, list(chain(weights)["result"].shape)))
         expected = chain(weights)["result"]
-        recipe = lazy_tensors.record(chain, weights)["result"]
+        recipe = record(chain, weights)["result"]
         found, _ = read(recipe, weights)
         assert found.dtype == expected.dtype and torch.equal(found, expected), seed
 
@@ -133,7 +142,7 @@ def test_random_chains_of_operations_equal_torchs(buffer, short_row, monkeypatch
 
 def test_one_column_of_a_long_tensor_takes_few_requests():
     weights = {"w": torch.arange(200_000.0)}
-    recipe = lazy_tensors.record(lambda w: {"even": w["w"][::2]}, weights)["even"]
+    recipe = record(lambda w: {"even": w["w"][::2]}, weights)["even"]
     found, source = read(recipe, weights)
     assert torch.equal(found, weights["w"][::2]) and source.requests < 5
 
@@ -152,7 +161,7 @@ def test_no_buffer_holds_a_whole_tensor(monkeypatch):
         buffers.append(sum(view.untyped_storage().nbytes() for view in storages.values()))
         InMemory().fill(requests)
 
-    recipe = lazy_tensors.record(interleave, weights)["w"]
+    recipe = record(interleave, weights)["w"]
     fill_derived([Request(DerivedTensor(recipe, weights), Box.whole((64, 64)), target)], fill)
     assert torch.equal(target, interleave(weights)["w"])
     assert max(buffers) <= 2 << 10
@@ -169,7 +178,7 @@ def test_a_lazy_tensor_answers_as_a_real_one_does():
         return {"w": torch.concat([*(row[None] for row in w), rows, torch.empty(0)]), "kept": kept}
 
     weights = {"w": torch.randn(4, 6)}
-    recorded = lazy_tensors.record(look, weights)
+    recorded = record(look, weights)
     assert torch.equal(read(recorded["w"], weights)[0], torch.cat([weights["w"], torch.ones(1, 6)]))
     assert torch.equal(read(recorded["kept"], weights)[0], weights["w"].t().double())
 
@@ -201,16 +210,13 @@ def test_any_other_operation_is_an_error_that_names_the_key_and_lists_the_rest(t
             relight.restore({"model": {}}, tmp_path / "saved", transform=transform)
 
 
-def test_recipes_can_be_stored_and_replayed_and_forged_ones_are_refused():
+def test_recipes_can_be_stored_and_forged_ones_are_refused():
     def fuse(w):
         return {"ab": torch.stack([w["a"].T, w["b"].T])[:, ::2].half()}
 
     weights = {"a": torch.randn(2, 4), "b": torch.randn(2, 4)}
-    text = msgspec.json.encode(lazy_tensors.record(fuse, weights))
+    text = msgspec.json.encode(record(fuse, weights))
     recorded = msgspec.json.decode(text, type=dict[str, Recipe])
-    replayed = lazy_tensors.record(lambda lazy: lazy_tensors.replay(recorded, lazy), weights)
-    assert torch.equal(read(replayed["ab"], weights)[0], fuse(weights)["ab"])
-    with pytest.raises(lazy_tensors.LazyError, match="b should be a tensor of shape"):
-        lazy_tensors.record(lambda lazy: lazy_tensors.replay(recorded, lazy), weights | {"b": torch.ones(3)})
+    assert torch.equal(read(recorded["ab"], weights)[0], fuse(weights)["ab"])
     with pytest.raises(msgspec.ValidationError):
         msgspec.json.decode(text.replace(b"[2,4]", b"[2,5]", 1), type=dict[str, Recipe])

@@ -72,9 +72,9 @@ def check_bytes_read(folder):
     asked = []
     read_requests = source.read_requests
 
-    def counting(requests):
+    def counting(requests, links):
         asked.extend(request.box.numel for request in requests)
-        return read_requests(requests)
+        return read_requests(requests, links)
 
     def stack(weights):
         return {"weight": torch.stack(list(weights.values())).transpose(1, 2).reshape(-1, 64).half()}

@@ -108,7 +108,7 @@ def test_it_runs_on_stored_names_before_rename(saved, tmp_path):
         (lambda w: fuse(w) | {"out.weight": w["out.weight"].T}, r"model/out.weight +stored \[12, 2\], live \[2, 12\]"),
         (lambda w: {"x": w["q.weight"].reshape(5, -1)}, "`reshape` failed on q.weight"),
         (lambda w: {"x": torch.cat([w["q.weight"], w["out.weight"]])}, "`cat` failed on q.weight, out.weight"),
-        (lambda w: {"x": torch.empty(2, device="meta")}, "x: a real tensor has to be"),
+        (lambda w: {"x": torch.empty(2, device="meta")}, "x: it is on the meta device"),
     ],
 )
 def test_a_failure_changes_nothing_and_names_the_key(transform, message, saved, tmp_path):

@@ -103,8 +103,8 @@ def convert(
     Args:
         source: Any path that `restore` takes.
         destination: The file, folder or URL to write. For safetensors it is a folder if it exists as one or ends with
-            a slash, or if the source has side files or a model's config and the name has no ending such as
-            ".safetensors".
+            a slash. A name with no ending such as ".safetensors" is a folder too if the source was saved with
+            `files=`, or if you pass `dtype` and there is a model's config or a side file to write.
         to: "relight", "torch", "safetensors", "dcp", "accelerate", "timm", "fairseq", "lightning", or "trainer" for
             the `checkpoint-N` folder of Hugging Face's Trainer.
         overwrite: Whether to replace a checkpoint of that format at `destination`.

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from relight._base.errors import StateMismatchError
+from relight._base.tree import Node, walk
 from relight._foreign.export.conversion import ConversionOptions
 from relight._source.source import Source
 from relight._state.restore_options import Transform
@@ -50,12 +51,21 @@ def transformed(
 
 
 def _models(source: Source, options: ConversionOptions) -> list[str]:
-    """The stored components that `dtype` applies to: the chosen one, or the model, or else all that have weights."""
+    """The stored components that `dtype` applies to: the chosen one, or the model, or else all that have weights.
+
+    Of a component that holds modules among other things, the result has the paths of those modules.
+    """
     chosen = options.component or (options.rename or {}).get("model", "model")
     if chosen != "model" and chosen not in source.components:
         return []  # The conversion refuses that name.
     names = [chosen] if chosen in source.components else source.components
-    models = [name for name in names if holds_weights(source.tree(name)) or _is_wrapped_model(source, name, chosen)]
+    models = []
+    for name in names:
+        tree = source.tree(name)
+        if holds_weights(tree) or _is_wrapped_model(source, name, chosen):
+            models.append(name)
+        else:
+            models += [path for path, value in walk(tree, name) if isinstance(value, Node) and value.kind == "module"]
     if not models:
         raise ValueError(f"dtype must have weights to cast, and there are none in {', '.join(names)} of {source.path}")
     return models

@@ -15,7 +15,7 @@ from relight._base.boxes import row_major
 from relight._base.text import shorten
 from relight._base.tree import walk
 from relight._source import recipes
-from relight._source.recipes import Clone, Given, Leaf, RealValues, Recipe, Stored, Zeros
+from relight._source.recipes import Clone, Given, RealValues, Recipe, Zeros
 from relight._torch import dtypes, tensors
 
 ALLOWED = (
@@ -65,29 +65,11 @@ def recipe_of(tensor: Any) -> Recipe:
         return tensor.recipe
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"a {type(tensor).__name__} is not a tensor")
-    if not tensors.is_dense(tensor) or tensor.is_meta:
-        raise ValueError("a real tensor has to be whole, dense and not on the meta device")
+    if tensor.is_meta:  # `torch.tensor` makes one of a lazy tensor, without asking it.
+        raise ValueError(f"it is on the meta device, or comes of an operation that can't be used. {ALLOWED}")
+    if not tensors.is_dense(tensor):
+        raise ValueError("a real tensor has to be whole and dense")
     return Given(tuple(tensor.shape), dtypes.NAMES[tensor.dtype], RealValues(tensor))
-
-
-def record(function: Callable[[dict[str, Any]], Mapping[str, Any]], weights: Mapping[str, Any]) -> dict[str, Recipe]:
-    """Returns the recipes of what a transform makes of `weights`, of which only the shapes and dtypes are looked at."""
-    stand_ins = {key: lazy(Stored(tuple(like.shape), dtypes.NAMES[like.dtype], key)) for key, like in weights.items()}
-    return {key: recipe_of(tensor) for key, tensor in function(stand_ins).items()}
-
-
-def replay(recorded: Mapping[str, Recipe], weights: Mapping[str, Any]) -> dict[str, LazyTensor]:
-    """Does to lazy `weights` what `record` saw done to their like. It raises `LazyError` if they don't fit."""
-
-    def replace(leaf: Leaf) -> Recipe:
-        if not isinstance(leaf, Stored):
-            return leaf
-        weight = weights.get(leaf.key)
-        if not isinstance(weight, LazyTensor) or weight.recipe.shape != leaf.shape:
-            raise LazyError(f"{leaf.key} should be a tensor of shape {list(leaf.shape)}, but is {weight!r}")
-        return weight.recipe
-
-    return {key: lazy(recipes.rebuilt(recipe, replace)) for key, recipe in recorded.items()}
 
 
 def _named(args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str:

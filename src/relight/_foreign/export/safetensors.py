@@ -43,11 +43,15 @@ def write(conversion: Conversion) -> Output:
 
 
 def _is_for_folder(conversion: Conversion) -> bool:
-    """A new destination that isn't named like a file is a folder too, if there is more to write than weights."""
     options = conversion.options
-    has_more = bool(conversion.side_files or conversion.publications)
-    could_be_folder = options.new_name is not None and not options.new_name.endswith(_FILE_ENDINGS)
-    return bool(options.shard_size) or options.as_folder or (has_more and could_be_folder)
+    if options.shard_size or options.as_folder:
+        return True
+    if options.new_name is None or options.new_name.endswith(_FILE_ENDINGS):
+        return False
+    # The first release wrote a file here. Programs that count on that use neither `dtype=` nor `files=`.
+    if options.dtype is not None:
+        return bool(conversion.side_files or conversion.publications) or published.holds_config(conversion)
+    return bool(conversion.side_files) and conversion.source.origin() is None
 
 
 def _as_file(conversion: Conversion, weights: _ExportedWeights) -> list[Segment]:

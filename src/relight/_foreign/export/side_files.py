@@ -26,7 +26,8 @@ def with_side_files(output: Output, conversion: Conversion, destination: Folder,
         if conversion.options.component is None:
             # The config is accounted for already, as something that the format does or doesn't record.
             left = [name for name in conversion.side_files if not is_the_config(name, conversion)]
-            conversion.note("Left out, since a single file has no place for side files", left)
+            advice = " (end the destination with a slash to get a folder)" if conversion.to == "safetensors" else ""
+            conversion.note(f"Left out, since a single file has no place for side files{advice}", left)
         return output
 
     clashing = [name for name in conversion.side_files if _clashes(name, output)]

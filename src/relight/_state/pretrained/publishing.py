@@ -13,10 +13,10 @@ from relight._source.publications import Publication
 from relight._source.recipes import Recipe, Stored
 from relight._state.capture import DECODERS, Captured
 from relight._state.pretrained.interface import Library, is_instance
-from relight._state.pretrained.libraries import libraries_of
+from relight._state.pretrained.libraries import libraries_of, main_module
 from relight._torch import dtypes
 from relight._torch.bare_copies import bare_copy
-from relight._torch.wrappers import Anatomy, unwrap
+from relight._torch.wrappers import Anatomy
 
 
 def is_model_config(config: object) -> bool:
@@ -29,26 +29,42 @@ def is_model_config(config: object) -> bool:
     )
 
 
-class _Recorded(NamedTuple):
-    trees: dict[str, bytes]
-    publications: dict[str, Publication]
+class _Basis(NamedTuple):
+    """What a model's publication depends on."""
+
+    tree: bytes
+    settings: str
 
 
 class PublicationRecorder:
-    """Keeps the publications of the last save, which hold for as long as the models' keys, shapes and dtypes do."""
+    """Keeps the publications of the last save, which hold until a model's keys, shapes, dtypes or configs change."""
 
     def __init__(self) -> None:
-        self._last = _Recorded({}, {})
+        self._bases: dict[str, _Basis] = {}
+        self._publications: dict[str, Publication] = {}
 
     def record(self, captured: Captured) -> dict[str, Publication]:
         """Returns a publication for each component that is a library's model: the same dict if none has changed."""
         modules = {name: anatomy for name, anatomy in captured.graph.modules.items() if name in captured.trees}
-        libraries = {name: libraries_of(unwrap(anatomy.root)) for name, anatomy in modules.items()}
-        trees = {name: captured.trees[name] for name in modules if libraries[name]}
-        if trees != self._last.trees:
-            publications = {name: _publication(libraries[name][0], modules[name], trees[name]) for name in trees}
-            self._last = _Recorded(trees, publications)
-        return self._last.publications
+        bases = {name: _Basis(captured.trees[name], _settings(main_module(modules[name]))) for name in modules}
+        if bases == self._bases:
+            return self._publications
+        publications = {}
+        for name, anatomy in modules.items():
+            if libraries := libraries_of(main_module(anatomy)):
+                publications[name] = _publication(libraries[0], anatomy, bases[name].tree)
+            elif inner := next((prefix for prefix, module in anatomy.modules if libraries_of(module)), None):
+                note = f"These keys are of the module around {inner[:-1]}. To publish that, make it a component."
+                publications[name] = Publication(notes=[note])
+        self._bases = bases
+        self._publications = publications
+        return publications
+
+
+def _settings(model: Any) -> str:
+    """Describes the configs that are published with a model. Scripts change them, often just before the last save."""
+    configs = [getattr(model, name, None) for name in ("config", "generation_config")]
+    return repr([getattr(config, "__dict__", None) for config in configs]) if libraries_of(model) else ""
 
 
 def _publication(library: Library, anatomy: Anatomy, tree: bytes) -> Publication:
@@ -61,8 +77,8 @@ def _publication(library: Library, anatomy: Anatomy, tree: bytes) -> Publication
         }
         weights = {key: lazy(recipe) for key, recipe in stored.items()}
         live = weights | {key: lazy(recipe) for key, recipe in frozen.items()}
-        written = library.to_disk(bare_copy(anatomy.root), weights, live)
-        files = library.files(bare_copy(anatomy.root))
+        written = library.to_disk(bare_copy(main_module(anatomy)), weights, live)
+        files = library.files(bare_copy(main_module(anatomy)))
         return _described(stored, {key: recipe_of(tensor) for key, tensor in written.items()}, library.STEM, files)
     except Exception as error:  # The checkpoint matters more than an export that may never be made.
         reason = f"{type(error).__name__}: {error}"

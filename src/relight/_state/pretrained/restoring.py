@@ -13,13 +13,13 @@ from relight._source.stored_tensors import StoredTensor
 from relight._state.component_graph import ComponentGraph
 from relight._state.findings import Findings
 from relight._state.pretrained.interface import Library, Loaded
-from relight._state.pretrained.libraries import libraries_of
+from relight._state.pretrained.libraries import libraries_of, main_module
 from relight._state.stored_state import StoredState
 from relight._state.transforms.moves import Function
 from relight._state.transforms.source import TransformedSource
 from relight._torch import fsdp1
 from relight._torch.bare_copies import bare_copy
-from relight._torch.wrappers import Anatomy, unwrap
+from relight._torch.wrappers import Anatomy
 
 
 class _Model(NamedTuple):
@@ -34,11 +34,11 @@ class _Model(NamedTuple):
 def translated(stored: StoredState, graph: ComponentGraph, findings: Findings) -> Source:
     """Returns the checkpoint as the models' libraries would load it, and tells `findings` what those pass over.
 
-    Optimizers stay as they are, since the libraries convert only weights.
+    Optimizers are stored in the live model's layout, so they stay as they are.
     """
     functions: dict[str, Function] = {}
     for path, anatomy in graph.modules.items():
-        libraries = libraries_of(unwrap(anatomy.root))
+        libraries = libraries_of(main_module(anatomy))
         if not libraries:
             continue
         stored_path = stored.renames.component(path)
@@ -56,7 +56,12 @@ def translated(stored: StoredState, graph: ComponentGraph, findings: Findings) -
     if not functions:
         return stored.source
     source = TransformedSource(stored.source, functions, stored.rank, follows=False)
-    return source if any(moves.changed for moves in source.moves.values()) else stored.source
+    if not any(moves.changed for moves in source.moves.values()):
+        return stored.source
+    if isinstance(stored.source, TransformedSource):
+        for path, moves in source.moves.items():
+            stored.source.expect_renames(path, moves.renamed)
+    return source
 
 
 def _renamed_keys(model: _Model, stored: StoredState) -> dict[str, str | None]:
@@ -98,7 +103,7 @@ def _translate(
     weights = original
     for library in model.libraries:
         try:
-            loaded = library.from_disk(bare_copy(model.anatomy.root), weights, live_keys)
+            loaded = library.from_disk(bare_copy(main_module(model.anatomy)), weights, live_keys)
         except Exception as error:
             problem = f"{model.path}: the rules of {library.NAME} couldn't be applied ({type(error).__name__}: {error})"
             findings.inexact(problem)

@@ -1,6 +1,7 @@
 """Calls one of the user's functions on one component, and keeps what it did."""
 
 import collections
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -67,6 +68,19 @@ class Moves:
         names = collections.Counter(self.before.values())
         dropped_or_multiplied = {key for key, tensor in self.before.items() if not 0 < copies[tensor] <= names[tensor]}
         return overwritten.union(dropped_or_multiplied, *map(recipes.keys_in, worked_on))
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """The new key of each stored tensor that has only been renamed."""
+        origins = {key: recipes.copied_key(recipe) for key, recipe in self.after.items()}
+        return {old: new for new, old in origins.items() if old is not None and old not in self.after}
+
+    def with_later_names(self, names: Mapping[str, str]) -> "Moves":
+        """The same moves as an optimizer has to follow them, if some of their results are renamed afterwards."""
+        moves = copy.copy(self)
+        moves.moved = self.moved
+        moves.after = {names.get(key, key): recipe for key, recipe in self.after.items()}
+        return moves
 
     def tied(self, recipe: Recipe) -> Recipe:
         """The recipe with each stored tensor under its first name, so that it is equal for tied weights."""
@@ -229,10 +243,10 @@ def _mapped(change: Callable[[str, Any], Any], value: Any, key: str = "") -> Any
     if isinstance(value, Node) and value.kind in ("module", "object"):
         value = value.state
     if isinstance(value, dict):
-        copy = empty_like(value)
+        mapped = empty_like(value)
         for name, child in value.items():
-            copy[name] = _mapped(change, child, join(key, str(name)))
-        return copy
+            mapped[name] = _mapped(change, child, join(key, str(name)))
+        return mapped
     if type(value) in (list, tuple):
         return type(value)(_mapped(change, child, join(key, position)) for position, child in enumerate(value))
     return change(key, value)

@@ -136,11 +136,23 @@ def _likeliest(namings: dict[str, Naming], has_names: bool) -> dict[str, Naming]
     return {model: naming for model, naming in namings.items() if "ema" not in model.split("_")} or namings
 
 
+def _may_be_rearranged_later(live: LiveOptimizer, model: str, moves: Moves) -> bool:
+    """Whether a moved weight may end up inside a live parameter of another name, as a library fuses experts."""
+    prefix = f"{model}/"
+    live_keys = {path.removeprefix(prefix) for group in live.groups for path in group if path.startswith(prefix)}
+    if live_keys <= moves.after.keys():
+        return False
+    unplaced = [recipe for key, recipe in moves.after.items() if key not in live_keys]
+    return any(not moves.moved.isdisjoint(recipes.keys_in(recipe)) for recipe in unplaced)
+
+
 def _as_live(
     stored: dict[str, Any], shapes: dict[Key, Any], live: LiveOptimizer, model: str, moves: Moves
 ) -> Ownership | None:
     """Pairs positions with the live optimizer's, as a restore with no transform does, if no weights have been fused."""
     if len(live.groups) != len(stored["param_groups"]):
+        return None
+    if _may_be_rearranged_later(live, model, moves):
         return None
     names: dict[Key, str] = {}
     for group, live_paths in zip(stored["param_groups"], live.groups, strict=True):

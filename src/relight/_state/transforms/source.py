@@ -72,7 +72,13 @@ class TransformedSource(Source):
             if any(f"{path}/".startswith(f"{other}/") or other.startswith(f"{path}/") for other in self.moves):
                 raise ValueError(f"transform has two functions for {path}")
             self.moves[path] = Moves(function, find_in(source, path, rank), f"{name} in {source.path}")
-        self._owners = OptimizerOwners(source, rank, self.moves, live or {})
+        self._optimizer_moves = dict(self.moves)
+        self._owners = OptimizerOwners(source, rank, self._optimizer_moves, live or {})
+
+    def expect_renames(self, model: str, names: Mapping[str, str]) -> None:
+        """Says which keys of a transformed model its library will rename. Call it before asking for an optimizer."""
+        if model in self.moves:
+            self._optimizer_moves[model] = self.moves[model].with_later_names(names)
 
     def tree(self, component: str, rank: int | None = None) -> Any:
         if not self.moves:
@@ -155,7 +161,7 @@ class TransformedSource(Source):
         )
 
     def _followed_optimizer(self, optimizer: Any, path: str) -> Any:
-        changed = {model: moves for model, moves in self.moves.items() if moves.changed and model != path}
+        changed = {model: moves for model, moves in self._optimizer_moves.items() if moves.changed and model != path}
         for model, moves in changed.items():
             node = optimizer if isinstance(optimizer, Node) else None
             stored = node.state if node else unflattened(optimizer)
