@@ -15,6 +15,7 @@ import torch
 from support.commands import relight_json
 
 import relight
+from relight._native.copier import Copier
 
 transformers = pytest.importorskip("transformers")
 
@@ -129,6 +130,25 @@ def test_early_stopping_and_the_best_model_survive_the_loss_of_output_dir():
         assert torch.equal(
             weights(transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/checkpoint-2")), expected
         )
+
+
+def test_a_slow_mirror_gets_the_best_checkpoint_before_any_that_names_it(monkeypatch):
+    copied, copy_files = [], Copier.copy_files
+    later_save = threading.Event()
+
+    def slowly(copier, commit, *more, **options):
+        later_save.wait(0.5 if commit.root.step == 1 else 0)
+        copied.append(commit.root.step)
+        return copy_files(copier, commit, *more, **options)
+
+    monkeypatch.setattr(Copier, "copy_files", slowly)
+    options = {"mirror": "mirror", "on_commit": lambda checkpoint: checkpoint.step == 3 and later_save.set()}
+    scored("run", options, max_steps=3).train()
+    assert copied.index(2) < copied.index(3)
+
+    shutil.rmtree("run/checkpoint-2")
+    with pytest.warns(relight.CheckpointWarning, match="best checkpoint, run/checkpoint-2, is gone"):
+        scored("run", {}, max_steps=3).train(True)
 
 
 @pytest.mark.parametrize("arguments", [{"save_total_limit": 1}, {"save_strategy": "best"}, {"save_only_model": True}])

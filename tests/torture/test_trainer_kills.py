@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import json
 import multiprocessing
 import os
@@ -68,6 +69,7 @@ def fork_rank(rank, ranks, rendezvous, *job):
         return pid
     try:
         os.setpgid(0, 0)
+        gc.freeze()  # Trainer collects garbage, which would copy every page of the parent.
         multiprocessing.set_start_method("fork", force=True)
         transformers.logging.disable_progress_bar()
         warnings.simplefilter("ignore")

@@ -57,7 +57,7 @@ class OutputFolder:
             state.best_global_step and self.folder_of(state.best_global_step).is_dir()
         ):
             state.best_model_checkpoint = self.name_of(state.best_global_step)
-        self.rotation.plan(step, self._best_step())
+        self.rotation.plan(step, self.best_step())
         if self._trainer_writes_weights():
             hooks.write_model(trainer, self.name_of(step))
         return self._plain_files()
@@ -106,7 +106,7 @@ class OutputFolder:
                 if not (commit.folder.is_link() or Path(commit.folder.location).samefile(best)):
                     SingleFolder(commit.folder).remove()
 
-    def _best_step(self) -> int | None:
+    def best_step(self) -> int | None:
         best = self._trainer.state.best_model_checkpoint
         return None if best is None else schema.step_of(Path(best).name)
 

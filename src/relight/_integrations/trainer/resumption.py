@@ -92,6 +92,9 @@ class Resumption:
             return Resumed(Position(0, 0))
 
         by_step = self._load_trainer_state()
+        lost_best = self._text.restored.get("best_model_checkpoint")
+        if lost_best and self._trainer.args.load_best_model_at_end and not self._has_best():
+            self._warn(report, f"its best checkpoint, {lost_best}, is gone, so the run may end with another")
         is_due = start.parent is None and self._was_due()
         self._load_files_of_subclass(report)
         if model_only:
@@ -110,6 +113,11 @@ class Resumption:
                 )
             return self._by_progress()._replace(is_due=is_due)
         return self._by_step(by_step)._replace(is_ours=True, is_due=is_due)
+
+    def _has_best(self) -> bool:
+        state = self._trainer.state
+        is_this_one = state.best_global_step == state.global_step  # If only memory has it, it is about to be saved.
+        return is_this_one or (state.best_model_checkpoint is not None and Path(state.best_model_checkpoint).is_dir())
 
     def _was_due(self) -> bool:
         return bool(dig(self._text.restored, "stateful_callbacks", "TrainerControl", "args", "should_save"))

@@ -54,6 +54,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._has_begun = False
         self._has_finished = False
         self._owes_save = False
+        self._mirrored_best: int | None = None
         self._at_save: object = None  # what `_seen_by_callbacks` gave at a save whose `on_save` is yet to come
         self._preempted: Preempted | None = None
 
@@ -88,7 +89,8 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self.is_catching_up = self._resumed.is_ours
         if self._resumed.is_ours:
             self._generators = generators.capture()
-        self._output.rotation.take_in(*self._run.ask_first("list the checkpoints", self._steps))
+        whole, unfinished = self._run.ask_first("list the checkpoints", self._steps)
+        self._output.rotation.take_in(whole, unfinished, self._output.best_step())
         return self._resumed.position
 
     def open_epoch(self, epoch: int) -> EpochBatches:
@@ -125,6 +127,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         step = trainer.state.global_step
         self._run.wait()
         plain_files = self._output.prepare(step)
+        self._let_best_reach_mirror(step)
         self._note_progress()
         try:
             self._run.save_for_trainer(step, int(trainer.state.epoch), self._output.metrics(), plain_files)
@@ -269,6 +272,14 @@ class Session(TrainerCallback):  # type: ignore[misc]
         hooks.save_checkpoint(trainer)
         trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         self._at_save = None
+
+    def _let_best_reach_mirror(self, step: int) -> None:
+        """The mirror takes the newest checkpoint first, and a resume from there needs the best one that it names."""
+        best = self._output.best_step()
+        is_needed = self._options.get("mirror") is not None and self._trainer.args.load_best_model_at_end
+        if is_needed and best is not None and best not in (step, self._mirrored_best):
+            self._run.wait_for_mirror(best)
+            self._mirrored_best = best
 
     def _note_progress(self) -> None:
         batches = self._batches

@@ -12,6 +12,7 @@ from relight._api.checkpoint import StorageOptions, find
 from relight._base.errors import CheckpointError, CheckpointNotFoundError, CheckpointWarning, RunConflictError
 from relight._foreign.tools.trainer import STATE
 from relight._integrations.trainer import stock_folders
+from relight._integrations.trainer.rotation import best_named_by
 from relight._native import commits, schema
 from relight._native.commits import Commit
 from relight._native.copier import Copier
@@ -105,9 +106,9 @@ def bring_back(folder: Folder, mirror: Folder) -> None:
             return
         try:
             present = {commit.root.attempt for commit in place.open().commits}
-            best = _best_folder_name(mirrored[-1])
+            best = best_named_by(mirrored[-1])
             for commit in mirrored:
-                if (commit is mirrored[-1] or commit.folder.name == best) and commit.root.attempt not in present:
+                if (commit is mirrored[-1] or commit.root.step == best) and commit.root.attempt not in present:
                     with contextlib.suppress(CheckpointError):
                         _copy(commit, place)
         finally:
@@ -121,13 +122,6 @@ def _copy(commit: Commit, place: Place) -> None:
     place.prepare(folder, commit.root.attempt, spared=[commit.root.attempt])
     Copier(links=False).copy_files(commit, folder)
     place.committed(commits.publish_as_owner(folder, commit.root, place.check))
-
-
-def _best_folder_name(commit: Commit) -> str | None:
-    with contextlib.suppress(CheckpointNotFoundError, ValueError, AttributeError, TypeError):
-        state = msgspec.json.decode(commit.folder.read(STATE, schema.MAX_INDEX_SIZE))
-        return Path(state.get("best_model_checkpoint")).name
-    return None
 
 
 def _is_model_only(commit: Commit) -> bool:

@@ -1,11 +1,13 @@
 """The `Checkpointer` of a Trainer, whose run is `output_dir`."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 from relight._api.checkpoint import commit_of
 from relight._api.saver import SaveRequest
+from relight._base.errors import CheckpointError, CheckpointNotFoundError
 from relight._native.commits import Commit
 from relight._run.checkpointer import Checkpointer
 from relight._run.run_view import ANYWHERE
@@ -50,6 +52,14 @@ class TrainerRun(Checkpointer):
         """Collective. Whether some rank has passed True."""
         with self._world.meet("go on after a save") as meeting:
             return meeting.decide(is_true, any)
+
+    def wait_for_mirror(self, step: int) -> None:
+        """Collective. Returns once the mirror has `step`, or has failed to copy it, of which it warns by itself."""
+        self.wait()
+        with contextlib.suppress(CheckpointNotFoundError):
+            self.record(step, {})  # This wakes the mirror, which after a resume would wait for the next commit.
+        with contextlib.suppress(CheckpointError):
+            self._run.drain()
 
     def standing(self) -> list[Commit]:
         """The run's checkpoints in any place, oldest first, without those that are set aside."""
