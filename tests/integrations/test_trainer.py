@@ -344,6 +344,15 @@ def test_a_subclass_keeps_its_class_and_what_it_adds_to_a_checkpoint():
     assert {"head.pt", "mine.json", "model.safetensors", "checkpoint.json"} <= set(os.listdir("run/checkpoint-2"))
 
 
+def test_a_subclass_that_saves_by_itself_is_reported():
+    class Mine(transformers.Trainer):
+        def _save_checkpoint(self, model, trial):
+            transformers.Trainer._save_checkpoint(self, model, trial)
+
+    with pytest.warns(relight.CheckpointWarning, match="aren't relight's"):
+        new_trainer("run", {}, cls=Mine, max_steps=1).train()
+
+
 def test_ddp_resumes_exactly_and_then_goes_on_as_one_process(ranks, tmp_path):
     arguments = {"data": Samples(count=20), "max_steps": 4, "eval_strategy": "epoch", "save_total_limit": 2}
 

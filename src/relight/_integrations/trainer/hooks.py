@@ -213,6 +213,11 @@ def has_own_model_files(trainer: Any) -> bool:
     return any(getattr(type(trainer), name) is not getattr(Trainer, name) for name in ("_save", "save_model"))
 
 
+def has_own_checkpoints(trainer: Any) -> bool:
+    """Whether a subclass overrides how a checkpoint is saved."""
+    return type(trainer)._save_checkpoint is not _Inner._save_checkpoint
+
+
 def loads_own_files(trainer: Any) -> bool:
     """Whether a subclass reads more from a checkpoint's folder than Trainer does."""
     names = ("_load_optimizer_and_scheduler", "_load_scaler")

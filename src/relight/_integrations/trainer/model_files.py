@@ -23,8 +23,8 @@ def has_adapters(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None)) and hasattr(model, "save_pretrained")
 
 
-def settings(trainer: Any, model: Any) -> dict[str, bytes]:
-    """What Trainer saves with a model besides its weights: the configs and the tokenizer."""
+def configs(model: Any) -> dict[str, bytes]:
+    """What `save_pretrained` writes besides the weights."""
 
     def write(folder: str) -> None:
         if has_adapters(model):
@@ -34,13 +34,16 @@ def settings(trainer: Any, model: Any) -> dict[str, bytes]:
                 config.save_pretrained(folder if name == "default" else os.path.join(folder, name))
         elif isinstance(model, PreTrainedModel):
             _write_configs(model, folder)
-        processor = trainer.processing_class
-        if processor is None:
-            processor = getattr(trainer.data_collator, "tokenizer", None)
-        if processor is not None:
-            processor.save_pretrained(folder)
 
     return _written_by(write)
+
+
+def tokenizer(trainer: Any) -> dict[str, bytes]:
+    """The files of the tokenizer or processor that Trainer saves with a model, if there is one."""
+    processor = trainer.processing_class
+    if processor is None:
+        processor = getattr(trainer.data_collator, "tokenizer", None)
+    return {} if processor is None else _written_by(processor.save_pretrained)
 
 
 def adapters(model: Any) -> dict[str, bytes]:

@@ -2,11 +2,13 @@
 
 import json
 import numbers
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from relight._api.single_folder import SingleFolder
+from relight._base.errors import CheckpointWarning
 from relight._foreign.tools.trainer import STATE
 from relight._integrations.trainer import hooks, model_files, stock_folders
 from relight._integrations.trainer.components import TrainerStateText
@@ -21,14 +23,18 @@ class OutputFolder:
     """Does what Trainer does in `output_dir` around a save. The training thread calls it.
 
     Attributes:
-        settings: The configs and the tokenizer, on the ranks that write files. They are made once for a `train()`.
+        settings: The configs and the tokenizer, on the ranks that write files. Each save renews the configs.
+            A tokenizer is slow to save, so that is done only once.
     """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._args = trainer.args
+        self._found = set(stock_folders.steps_in(self.path).values())
         self.rotation = Rotation(self._args.save_total_limit)
-        self.settings = model_files.settings(trainer, self.model) if self._args.should_save else {}
+        self.settings: dict[str, bytes] = {}
+        if self._args.should_save:
+            self.settings = model_files.configs(self.model) | model_files.tokenizer(trainer)
 
     @property
     def path(self) -> Path:
@@ -94,6 +100,16 @@ class OutputFolder:
         if not (is_alone and folder.stat(STATE)) and not folder.is_link():
             plain_files.write(folder, attempt, self._plain_files()(commit))
 
+    def warn_of_other_saves(self) -> None:
+        """Warns if a subclass has saved this step in a way of its own, which relight knows nothing of."""
+        if not hooks.has_own_checkpoints(self._trainer):
+            return
+        folder = self.folder_of(self._trainer.state.global_step)
+        if folder not in self._found and (folder / STATE).exists() and stock_folders.is_stock(folder):
+            name = type(self._trainer).__name__
+            message = f"{name} writes its checkpoints without calling Trainer's own method, so they aren't relight's."
+            warnings.warn(message, CheckpointWarning, stacklevel=1)
+
     def sweep(self) -> None:
         if self._args.should_save:
             self.rotation.sweep(self.path)
@@ -118,6 +134,7 @@ class OutputFolder:
         """Takes now what depends on the live state. The result is called on the save thread."""
         if not self._args.should_save:
             return lambda _: {}
+        self.settings.update(model_files.configs(self.model))
         has_weights = self._trainer_writes_weights()
         has_adapters = model_files.has_adapters(self.model)
         files = {} if has_weights else dict(self.settings)

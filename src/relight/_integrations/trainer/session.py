@@ -152,15 +152,15 @@ class Session(TrainerCallback):  # type: ignore[misc]
     def end_step(self) -> None:
         """Called after each update and each epoch, when Trainer has logged, evaluated and saved."""
         at_save, self._at_save = self._at_save, None
+        if at_save is None and self._trainer.args.should_save:
+            self._output.warn_of_other_saves()
         # What `on_save` has changed is part of the run, so the checkpoint is taken again.
         is_stale = at_save is not None and self._run.on_any_rank(at_save != self._seen_by_callbacks())
         if is_stale or self._owes_save:
-            hooks.save_checkpoint(self._trainer)
-            self._at_save = None
+            self._save_through_trainer()
         if not self._preempted:
             self._note_progress()
             self._run.maybe_save(self._trainer.state.global_step, epoch=int(self._trainer.state.epoch))
-            self._at_save = None
         if self._preempted:
             hooks.finish_push(self._trainer)
             raise self._preempted
@@ -217,7 +217,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._run = TrainerRun(
             args.output_dir,
             self._state,
-            lambda: hooks.save_checkpoint(self._trainer),
+            self._save_through_trainer,
             keep=self._output.rotation.keeps if args.save_total_limit else None,
             config=config if is_model_config(config) else None,
             files=self._output.settings,
@@ -269,8 +269,15 @@ class Session(TrainerCallback):  # type: ignore[misc]
     def _save_again(self) -> None:
         """Makes up for a save of which a kill has left only the snapshot in memory."""
         trainer = self._trainer
-        hooks.save_checkpoint(trainer)
+        self._save_through_trainer()
         trainer.control = trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def _save_through_trainer(self) -> None:
+        """Saves outside Trainer's schedule, with whatever a subclass adds. A subclass can't call such a save off."""
+        self._at_save = None
+        hooks.save_checkpoint(self._trainer)
+        if self._at_save is None:
+            self.save()
         self._at_save = None
 
     def _let_best_reach_mirror(self, step: int) -> None:
