@@ -284,10 +284,13 @@ def test_two_ranks_resume_exactly_under_ddp_and_sharded(ranks, tmp_path):
             plugins = [relight.lightning.CheckpointIO()]
             return fit([saver(tmp_path / "plugin")], attach=False, plugins=plugins, **options | more)
 
-        saved = weights(with_plugin(max_steps=4))
+        theirs = {"strategy": lambda: lit.sharded_strategy("model parallel", whole=False), "max_steps": 2}
+        fit([saver(tmp_path / "plugin")], attach=False, **options | theirs)
+        saved = weights(with_plugin(max_steps=4, ckpt_path="last"))
         assert are_equal(weights(with_plugin(max_steps=4, ckpt_path="last", seeded=7)), saved)
 
     ranks.run(2, run)
+    assert names(tmp_path / "plugin") == ["epoch=1-step=4.ckpt", "last.ckpt"]
     assert len(list((tmp_path / "plugin" / "last.ckpt").glob("model-*"))) == 2
     with pytest.warns(relight.CheckpointWarning, match="not exactly.*2 ranks"):
         assert fit(ckpt_path=tmp_path / "ddp" / "step=1.ckpt", max_epochs=2).current_epoch == 2

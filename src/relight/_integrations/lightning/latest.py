@@ -8,7 +8,7 @@ from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointError, CheckpointWarning, RunConflictError, StorageError
 from relight._integrations.lightning.mirror import Mirror
 from relight._integrations.lightning.overrides import is_a, lightning_module
-from relight._integrations.lightning.paths import is_resumable
+from relight._integrations.lightning.paths import is_cut_short, is_resumable
 from relight._integrations.lightning.store import Store
 from relight._native import commits
 from relight._native.commits import Commit
@@ -77,7 +77,7 @@ def with_twin(path: str, store: Store) -> list[str]:
 def remove_debris(home: Folder) -> None:
     """Deletes the folders of killed saves, whose names `ModelCheckpoint` would otherwise take to be in use."""
     for folder in _folders_in(home):
-        if folder.name.endswith(_EXTENSION) and _is_debris(folder) and not folder.is_link():
+        if folder.name.endswith(_EXTENSION) and is_cut_short(folder) and not folder.is_link():
             with contextlib.suppress(RunConflictError, StorageError):  # Someone is writing there, or we may not.
                 SingleFolder(folder).remove_debris()
 
@@ -108,10 +108,6 @@ def _folders_in(home: Folder) -> list[Folder]:
     return [home.child(name) for name, entry in home.entries().items() if entry.is_folder]
 
 
-def _is_debris(folder: Folder) -> bool:
-    return not commits.is_checkpoint(folder) and commits.holds_only_ours(folder)
-
-
 def _candidates_in(home: Folder, saver: Any, is_local: bool) -> list[_Candidate]:
     found = []
     for name, entry in home.entries().items():
@@ -124,7 +120,7 @@ def _candidates_in(home: Folder, saver: Any, is_local: bool) -> list[_Candidate]
 def _as_candidate(folder: Folder, owner: Any, is_named_last: bool, is_local: bool) -> list[_Candidate]:
     """Returns a list of one candidate, or an empty list if no fit can go on from `folder`."""
     entry = folder.parent().stat(folder.name)
-    if entry is None or (entry.is_folder and _is_debris(folder)):
+    if entry is None or (entry.is_folder and is_cut_short(folder)):
         return []
     found = commits.find_commit(folder) if entry.is_folder else None
     if isinstance(found, Commit):

@@ -14,13 +14,15 @@ from relight._storage import Folder
 from relight._storage.local import LocalFolder
 
 _MARK = ".relight-new"
+# The file that Lightning's sharded strategies write last, beside those of DCP.
+_LAST_FILE = "meta.pt"
 
 
 class CheckpointPath:
-    """The `SaveTarget` for a path that Lightning names, where there may be one of its own files or links.
+    """The `SaveTarget` for a path that Lightning names, where there may be a checkpoint of its own, or a link.
 
-    A folder can't be renamed over a file. So the checkpoint is then written under another name, which
-    `ckpt_path="last"` finds too, and takes the file's place once it is whole.
+    A folder can't be renamed over those. So the checkpoint is then written under another name, which
+    `ckpt_path="last"` finds too, and takes their place once it is whole.
 
     Args:
         before_clearing: Called on rank 0 when the new checkpoint is durable, and the one that it replaces is yet whole.
@@ -42,7 +44,7 @@ class CheckpointPath:
 
     def reserve(self, label: Label, meeting: Meeting) -> Destination:
         # One rank looks, since the others' view of a shared disk may lag.
-        if meeting.ask_first(lambda: _is_file_or_link(self._folder)):
+        if meeting.ask_first(lambda: _is_file_or_link(self._folder) or _is_sharded_folder(self._folder)):
             stem, suffix = os.path.splitext(self._folder.name)
             self._written = self._folder.parent().child(stem + _MARK + suffix)
             self._target = SingleFolder(self._written)
@@ -56,10 +58,9 @@ class CheckpointPath:
         self._target.finish(published)
         if self._written is not self._folder:
             assert isinstance(self._written, LocalFolder) and isinstance(self._folder, LocalFolder)
-            parent = self._folder.parent()
-            parent.delete([self._folder.name])
+            remove(self._folder)
             os.rename(self._written.path, self._folder.path)
-            parent.sync()
+            self._folder.parent().sync()
         self._on_commit(Commit(self._folder, published.root, published.data))
 
     def abort(self) -> None:
@@ -70,13 +71,30 @@ def _is_file_or_link(folder: Folder) -> bool:
     return isinstance(folder, LocalFolder) and (os.path.islink(folder.path) or os.path.isfile(folder.path))
 
 
+def _is_sharded_folder(folder: Folder) -> bool:
+    """Whether it holds what one of Lightning's sharded strategies writes, or a part of that, and nothing else."""
+    names = folder.entries() if isinstance(folder, LocalFolder) else {}
+    return bool(names) and all(name in (_LAST_FILE, ".metadata") or name.endswith(".distcp") for name in names)
+
+
+def is_cut_short(folder: Folder) -> bool:
+    """Whether a folder has only what an unfinished save leaves, ours or Lightning's."""
+    if _is_sharded_folder(folder):
+        return folder.stat(_LAST_FILE) is None
+    return not commits.is_checkpoint(folder) and commits.holds_only_ours(folder)
+
+
 def remove(folder: Folder) -> None:
-    """Deletes a file, a link, or what is ours in a folder."""
+    """Deletes a file, a link, a sharded checkpoint of Lightning's, or what is ours in a folder."""
     entry = folder.parent().stat(folder.name)
     if _is_file_or_link(folder) or (entry and not entry.is_folder):
         folder.parent().delete([folder.name])
     elif commits.is_checkpoint(folder):
         SingleFolder(folder).remove()
+    elif _is_sharded_folder(folder):
+        folder.delete([_LAST_FILE])  # It goes first, so that what a kill leaves isn't taken for a checkpoint.
+        folder.delete(folder.entries())
+        folder.delete_if_empty()
 
 
 def is_resumable(commit: Commit) -> bool:
@@ -89,7 +107,7 @@ def whole(folder: Folder) -> Folder:
     parent = folder.parent()
     entry = parent.stat(folder.name)
     is_last = folder.name.startswith(("last", "hpc_ckpt_")) and entry is not None and entry.is_folder
-    if not (is_last and commits.holds_only_ours(folder)):
+    if not (is_last and is_cut_short(folder)):
         return folder
     earlier = parent.child(folder.name.replace(_MARK, ""))
     if _MARK not in folder.name or not parent.stat(earlier.name):
