@@ -209,11 +209,12 @@ def test_background_decides_who_writes(tmp_path, monkeypatch, background):
     assert list((tmp_path / "last.ckpt").glob("model-*.compressed"))
 
 
-def test_lightning_alone_goes_on_from_a_converted_checkpoint(tmp_path):
+def test_converted_checkpoint_resumes_without_relight_and_exactly_with_it(tmp_path, unbroken):
     fit([saver(tmp_path, every_n_train_steps=None)], max_epochs=1)
     with pytest.warns(relight.CheckpointWarning, match="generators"):
         relight.convert(tmp_path / "last.ckpt", tmp_path / "theirs.pt", to="lightning")
     assert fit(ckpt_path=tmp_path / "theirs.pt", attach=False, max_epochs=2).global_step == 10
+    assert are_equal(weights(fit(ckpt_path=tmp_path / "theirs.pt", seeded=7)), unbroken)
 
 
 def test_pytorch_lightning_resumes_exactly(tmp_path, unbroken):

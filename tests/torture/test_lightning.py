@@ -299,7 +299,9 @@ class Forgetful(lit.Model):
     steps = 0
     def training_step(self, batch, index):
         self.steps += {forgets}
-        return super().training_step(batch + self.steps, index)
+        return self.loss(batch + self.steps)  # Spawned ranks would share the memory of a metric.
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.05)
 
 if __name__ == "__main__":
     saver = lit.pl.callbacks.ModelCheckpoint("run", every_n_train_steps=2, save_last=True)

@@ -145,6 +145,7 @@ class Bookmarker:
         gradients, reasons = self._gradients(any(place and place["is_accumulating"] for place in (here, stop)))
         return {
             "version": VERSION,
+            "rank": world.rank,
             "ranks": world.size,
             "counters": counters(trainer),
             "limits": [trainer.max_epochs, trainer.max_steps],

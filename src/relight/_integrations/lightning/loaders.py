@@ -99,7 +99,7 @@ class Follower:
 
     def _load(self, place: Mapping[str, Any] | None) -> list[str]:
         if place is None:
-            raise StateMismatchError("the number of loaders or of ranks has changed")
+            raise StateMismatchError("no place is stored for this loader on this rank")
         if self._keeper is None or place["state"] is None:
             raise StateMismatchError(self._problem or "the place of a loader wasn't stored")
         reasons: list[str] = []
@@ -278,7 +278,7 @@ class TrainingData(_LoopData):
         return place | {"loaded": self._loaded, "fetched": self._loop._data_fetcher.fetched}
 
     def go_to(self, place: Mapping[str, Any], *, is_own: bool) -> list[str]:
-        """Moves to a stored place, which `is_own` if this rank's twin stored it. Returns why that isn't exact."""
+        """Moves to a stored place, and returns why that isn't exact. `is_own` says that this rank stored it."""
         fetcher = self._loop._data_fetcher
         reasons = self._go_to(place["loaders"] if is_own else None, goes_on=place["goes_on"])
         if not place["goes_on"]:

@@ -29,7 +29,7 @@ _HARMLESS_AT_EPOCH_START = ("ProgressBar", "LearningRateMonitor", "GradientAccum
 
 
 class Reentry:
-    """One resume of one rank.
+    """One resume of one rank. Making it is collective.
 
     Args:
         buffers: The module's buffers as this rank saved them. DDP has replaced them with rank 0's since.
@@ -53,7 +53,9 @@ class Reentry:
         self._buffers = buffers
         self._world = world
         self._reload = reload
-        self._is_own = bookmark["ranks"] == world.size
+        # A conversion may have kept only rank 0's bookmark.
+        is_own = bookmark["ranks"] == world.size and bookmark["rank"] == world.rank
+        self._is_own = trainer.strategy.reduce_boolean_decision(is_own, all=True)
 
     def choose_place(self) -> Place | None:
         """Collective. Returns where to go on, or None if the fit had ended and its limits allow no more."""
@@ -93,7 +95,10 @@ class Reentry:
             self._bookmarker.note_stop(stop)
         if not self._is_own:
             generators.derive(place["generators"], self._world.rank)
-            return [f"it was saved by {self._bookmark['ranks']} ranks, and now there are {self._world.size}", *reasons]
+            saved_by, now = self._bookmark["ranks"], self._world.size
+            if saved_by == now:
+                return ["it holds only rank 0's generators and places", *reasons]
+            return [f"it was saved by {saved_by} ranks, and now there are {now}", *reasons]
         reasons += self._restore_rank(place)
         return reasons + generators.restore(place["generators"])
 
