@@ -335,18 +335,3 @@ def test_pytorch_lightning_takes_the_plugin(tmp_path):
 
     pl.Trainer(max_epochs=1, default_root_dir=tmp_path, plugins=[CheckpointIO()], **QUIET).fit(Other(), data())
     assert relight.open(tmp_path / "checkpoints" / "epoch=0-step=2.ckpt").format == "relight"
-
-
-def test_ddp_resumes_and_tests_the_best(ranks, tmp_path):
-    def run():
-        def fit_ddp(epochs, folder, **options):
-            callback = ModelCheckpoint(tmp_path / folder, monitor="score", save_last=True)
-            return fit(epochs, callback, devices=2, strategy="ddp", **options)
-
-        fit_ddp(2, "broken")
-        resumed = fit_ddp(4, "broken", ckpt_path="last")
-        assert_same_weights(resumed.model, fit_ddp(4, "unbroken").model)
-        resumed.test(dataloaders=data(), ckpt_path="best", verbose=False)
-
-    ranks.run(2, run)
-    assert names(tmp_path / "broken") == ["epoch=3-step=4.ckpt", "last.ckpt"]

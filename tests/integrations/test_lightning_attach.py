@@ -162,6 +162,15 @@ def test_last_passes_over_a_save_that_a_kill_cut_short(tmp_path, unbroken, last)
         assert not [name for name in names(tmp_path) if "-v1" in name]
 
 
+def test_last_with_only_weights_serves_a_validation_and_no_fit(tmp_path):
+    saved = weights(fit([saver(tmp_path, save_weights_only=True)], max_steps=2))
+    trainer = relight.lightning.attach(pl.Trainer(callbacks=[saver(tmp_path)], **lit.QUIET))
+    trainer.validate(lit.Model(), lit.shuffled(), ckpt_path="last", verbose=False)
+    assert are_equal(weights(trainer), saved)
+    with pytest.raises(KeyError, match="save_weights_only"):
+        fit([saver(tmp_path)], ckpt_path="last")
+
+
 def test_last_passes_over_damage_with_a_warning(tmp_path, unbroken):
     crashed_fit(saver(tmp_path))
     file = next((tmp_path / "last.ckpt").glob("model-*"))
@@ -277,6 +286,16 @@ def test_two_ranks_resume_exactly_under_ddp_and_sharded(ranks, tmp_path):
         savers = lambda folder: [keep_all(folder, filename="{step}", save_on_train_epoch_end=False)]  # noqa: E731
         assert lit.inexact_resumes(tmp_path / "ddp", savers, every=2, **options | ddp) == []
 
+        def under_ddp_with_plugin(**more):
+            best = pl.callbacks.ModelCheckpoint(tmp_path / "ddp-plugin", monitor="train", save_last=True)
+            plugins = [relight.lightning.CheckpointIO()]
+            return fit([best], attach=False, plugins=plugins, strategy="ddp", **options | more)
+
+        saved = weights(under_ddp_with_plugin(max_epochs=1))["net.0.weight"]
+        loaded = under_ddp_with_plugin(max_epochs=1, ckpt_path="last", seeded=7)
+        assert torch.equal(weights(loaded)["net.0.weight"], saved)
+        loaded.validate(dataloaders=lit.shuffled(), ckpt_path="best", verbose=False)
+
         options |= {"model": lit.Sharded, "strategy": lambda: lit.sharded_strategy("model parallel", whole=True)}
         savers = lambda folder: [keep_all(folder, every_n_train_steps=2)]  # noqa: E731
         assert lit.inexact_resumes(tmp_path / "sharded", savers, every=2, **options) == []
@@ -291,6 +310,7 @@ def test_two_ranks_resume_exactly_under_ddp_and_sharded(ranks, tmp_path):
         assert are_equal(weights(with_plugin(max_steps=4, ckpt_path="last", seeded=7)), saved)
 
     ranks.run(2, run)
+    assert names(tmp_path / "ddp-plugin") == ["epoch=0-step=3.ckpt", "last.ckpt"]
     assert names(tmp_path / "plugin") == ["epoch=1-step=4.ckpt", "last.ckpt"]
     assert len(list((tmp_path / "plugin" / "last.ckpt").glob("model-*"))) == 2
     with pytest.warns(relight.CheckpointWarning, match="not exactly.*2 ranks"):

@@ -211,7 +211,10 @@ class Bookmarker:
         trainer = self._trainer
         hook = hooks.running_hook(trainer)
         if hook:
-            return self._place(hook.name, world) | self._rest_of(hook, path)
+            place = self._place(hook.name, world) | self._rest_of(hook, path)
+            if trainer.interrupted and _may_be_half_done(hook.listener):
+                place["reasons"].append(f"an error cut short {type(hook.listener).__name__}.{hook.name}")
+            return place
         if self._before_validation:
             return self._before_validation.place()
         if not self.is_in_epoch:
@@ -315,6 +318,13 @@ def switches(trainer: Any, *, is_validating: bool = False) -> dict[str, Any]:
     found: dict[str, Any] = {"accumulate_grad_batches/": trainer.accumulate_grad_batches}
     found |= {f"training/{name}": mode for name, mode in modes.items()}
     return found | {f"requires_grad/{name}": each.requires_grad for name, each in module.named_parameters()}
+
+
+def _may_be_half_done(listener: Any) -> bool:
+    """Whether an error in this listener's hook may have left the saved state changed in part."""
+    if is_a(listener, "Checkpoint"):
+        return False
+    return is_a(listener, "LightningModule") or bool(listener.state_dict())
 
 
 def _savers_state(trainer: Any) -> dict[str, Any]:

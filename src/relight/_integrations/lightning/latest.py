@@ -20,6 +20,7 @@ _EXTENSION = ".ckpt"
 class _Candidate(NamedTuple):
     """A checkpoint to resume from. The greatest is the one that is tried first."""
 
+    is_usable: bool  # One with only the weights comes last in a fit, where Lightning refuses it.
     is_named_last: bool
     time: float
     is_local: bool
@@ -44,7 +45,7 @@ def last_checkpoints(trainer: Any, store: Store) -> list[str]:
     """
     found = []
     for saver in savers_of(trainer):
-        found += _candidates_in(store.locate(saver.dirpath), saver, is_local=True)
+        found += _candidates_in(store.locate(saver.dirpath), trainer, saver, is_local=True)
     for callback in trainer.callbacks:
         if is_a(callback, "OnExceptionCheckpoint"):
             folder = store.locate(callback.ckpt_path)
@@ -53,7 +54,7 @@ def last_checkpoints(trainer: Any, store: Store) -> list[str]:
     if store.mirror:
         try:
             for saver in savers_of(trainer):
-                found += _candidates_in(store.mirror.twin(store.locate(saver.dirpath)), saver, is_local=False)
+                found += _candidates_in(store.mirror.twin(store.locate(saver.dirpath)), trainer, saver, is_local=False)
         except StorageError as error:
             if not found:  # To start afresh would write over what the mirror may hold.
                 raise
@@ -108,31 +109,33 @@ def _folders_in(home: Folder) -> list[Folder]:
     return [home.child(name) for name, entry in home.entries().items() if entry.is_folder]
 
 
-def _candidates_in(home: Folder, saver: Any, is_local: bool) -> list[_Candidate]:
+def _candidates_in(home: Folder, trainer: Any, saver: Any, is_local: bool) -> list[_Candidate]:
     found = []
     for name, entry in home.entries().items():
         if name.endswith(saver.FILE_EXTENSION) and not name.startswith(".") and not entry.is_dangling:
             is_named_last = name.startswith(saver.CHECKPOINT_NAME_LAST)
-            found += _as_candidate(home.child(name), saver, is_named_last, is_local)
+            found += _as_candidate(home.child(name), trainer, is_named_last, is_local)
     return found
 
 
-def _as_candidate(folder: Folder, owner: Any, is_named_last: bool, is_local: bool) -> list[_Candidate]:
-    """Returns a list of one candidate, or an empty list if no fit can go on from `folder`."""
+def _as_candidate(folder: Folder, trainer: Any, is_named_last: bool, is_local: bool) -> list[_Candidate]:
+    """Returns a list of one candidate, or an empty list if `folder` is none."""
     entry = folder.parent().stat(folder.name)
     if entry is None or (entry.is_folder and is_cut_short(folder)):
         return []
     found = commits.find_commit(folder) if entry.is_folder else None
     if isinstance(found, Commit):
-        return [_Candidate(is_named_last, found.root.time, is_local, folder.location)] if is_resumable(found) else []
+        is_usable = is_resumable(found) or trainer.state.fn != "fit"
+        candidate = _Candidate(is_usable, is_named_last, found.root.time, is_local, folder.location)
+        return [candidate] if is_usable or is_named_last else []
     # Lightning wrote it, or its root is damaged, of which the attempt to load it will tell.
     if found is None and not (is_named_last and is_local):
         return []
-    return [_Candidate(is_named_last, _modified(folder, owner), is_local, folder.location)]
+    return [_Candidate(True, is_named_last, _modified(folder, trainer), is_local, folder.location)]
 
 
-def _modified(folder: Folder, owner: Any) -> float:
-    filesystem = lightning_module(owner, "trainer.connectors.checkpoint_connector").get_filesystem
+def _modified(folder: Folder, trainer: Any) -> float:
+    filesystem = lightning_module(trainer, "trainer.connectors.checkpoint_connector").get_filesystem
     try:
         return float(filesystem(folder.location).modified(folder.location).timestamp())
     except (OSError, ImportError):  # A folder in a bucket has no time.
