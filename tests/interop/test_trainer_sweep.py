@@ -3,10 +3,12 @@
 import gc
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from support.commands import relight_says
 
 import relight
 
@@ -198,6 +200,28 @@ def test_ranks_resume_from_a_peers_memory_and_from_folders_of_their_own(ranks, t
         return [torch.equal(each, expected) for each in (from_memory, from_node, opened)]
 
     assert ranks.run(2, job, time_limit=280) == [[True] * 3] * 2
+
+
+SCRIPT = """
+import transformers
+from support.trainers import Noise, new_trainer
+
+class Forgetful(transformers.TrainerCallback):
+    count = 0
+    on_pre_optimizer_step = Noise.on_pre_optimizer_step
+
+arguments = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "save_total_limit": 1}
+new_trainer("run", {"mirror": "mirror"}, callbacks=[CALLBACK()], **arguments).train(resume_from_checkpoint=True)
+"""
+
+
+@pytest.mark.parametrize(("callback", "code"), [("Noise", 0), ("Forgetful", 1)])
+def test_relight_check_tells_a_callback_that_saves_its_state_from_one_that_does_not(callback, code, monkeypatch):
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, paths)))
+    Path("train.py").write_text(SCRIPT.replace("CALLBACK", callback))
+    relight_says("check", "--at", 4, "--steps", 8, "--", sys.executable, "train.py", code=code)
+    assert (os.listdir("run"), os.path.exists("mirror")) == ([], False)
 
 
 TEXT = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "num_attention_heads": 2}
