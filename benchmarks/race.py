@@ -33,6 +33,7 @@ def measure(workload, name, device, rounds):
             if step:  # the first warms the buffers
                 seconds["durable"].append(time.perf_counter() - began)
                 seconds["stall"].append(stall)
+            sync(root, evict=True)  # Otherwise the peers that write through the page cache can fill the host's memory.
             if step < rounds:
                 contestant.discard()
         for _ in range(rounds):
@@ -75,10 +76,7 @@ def race(workload, names, device, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--large", action="store_true", help="race the peers on gpt2 too")
-    parser.add_argument(
-        "--device", default="cpu", help="where the state is, such as cuda; a GPU races everyone on gpt2"
-    )
+    parser.add_argument("--device", default="cpu", help="where the state is, such as cuda; a GPU races only gpt2")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--rounds", type=int, help="5, or 2 on a GPU")
     options = parser.parse_args()
@@ -90,10 +88,7 @@ def main():
 
     figures = {}
     for workload in options.workloads or (WORKLOADS if on_host else ["gpt2"]):
-        has_peers = workload != "gpt2" or options.large or not on_host
-        figures[workload] = race(
-            workload, contestants.ALL if has_peers else ["floor", *contestants.OURS], device, rounds
-        )
+        figures[workload] = race(workload, contestants.ALL, device, rounds)
     if not on_host:
         card = torch.get_device_module(device).get_device_name(device)
         print(f"\nOn {card}, with torch {torch.__version__}, writing to {tempfile.gettempdir()}.")
