@@ -110,6 +110,9 @@ class Host:
         """To the others it is as if the power had failed: nothing answers, not even to refuse."""
         self._switch.ip(f"link set {self._port} nomaster")
 
+    def plug_in(self):
+        self._switch.ip(f"link set {self._port} master switch")
+
 
 @contextlib.contextmanager
 def network(count):

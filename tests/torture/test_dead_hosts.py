@@ -18,7 +18,8 @@ pytestmark = [
     pytest.mark.skipif(os.environ.get("RELIGHT_TORTURE") != "1", reason="waits for real time-outs: make torture"),
     pytest.mark.timeout(300),
 ]
-LONGER_THAN_ANY_SUSPICION = 15  # seconds
+LONGER_THAN_ANY_SUSPICION = 32  # seconds
+OUTAGE = 14
 
 
 def job(rank, master, folder, victim, fate):
@@ -62,6 +63,32 @@ def test_the_others_notice_a_dead_host_and_wait_for_a_busy_one(ranks, tmp_path, 
         )
         assert expected in outcome
         report(f"host {victim} {fate}", {"seconds until another rank had left": round(seconds)})
+
+
+def job_with_a_slow_rank(rank, master, folder):
+    dist.init_process_group("gloo", init_method=f"tcp://{master}:29500", rank=rank, world_size=3)
+    with relight.Checkpointer(folder / "run", {"w": torch.ones(3)}) as checkpointer:
+        checkpointer.save(1)
+        checkpointer.wait()
+        if rank == 1:
+            (folder / "slow").touch()
+            time.sleep(OUTAGE + 3)
+        checkpointer.save(2)
+    (folder / f"saved-{rank}").touch()
+    time.sleep(300)
+
+
+def test_a_network_that_is_away_for_a_while_ends_no_job(ranks, tmp_path):
+    if reason := hosts.why_not():
+        pytest.skip(reason)
+    with hosts.network(3) as (_, machines):
+        for rank, host in enumerate(machines):
+            host.start(job_with_a_slow_rank, rank, machines[0].address, tmp_path, log=tmp_path / "log")
+        wait_for([tmp_path / "slow"], tmp_path)
+        machines[0].unplug()  # It has the store, which rank 2 is asking, and it is waiting for the others itself.
+        time.sleep(OUTAGE)
+        machines[0].plug_in()
+        wait_for([tmp_path / f"saved-{rank}" for rank in range(3)], tmp_path)
 
 
 def wait_for(files, folder):

@@ -7,7 +7,8 @@ import socket
 import sys
 from collections.abc import Iterator
 
-_SECONDS_OF_SILENCE = 12
+# A switch that restarts must not end the job. TCP sends lost data again after about 13 and 26 seconds.
+_SECONDS_OF_SILENCE = 28
 _SECONDS_BETWEEN_PROBES = 3
 
 

@@ -68,15 +68,21 @@ class _Unplaced(NamedTuple):
 
 
 def pack(
-    captured: Captured, parts: Sequence[Part], frozen: Collection[int], limit: int, apart: Collection[Part] = ()
+    captured: Captured,
+    parts: Sequence[Part],
+    frozen: Collection[int],
+    limit: int,
+    apart: Collection[Part] = (),
+    differing: Collection[str] = (),
 ) -> list[PackedFile]:
     """Puts `parts` into files that hold one component each, and about `limit` bytes.
 
     The `frozen` items get files of their own, so that those files are the same from one save to the next. So do the
-    parts in `apart`, so that they can be left out.
+    parts in `apart`, so that they can be left out, and the `differing` tensors, so that a peer needn't copy replicas
+    along with them.
     """
-    groups: dict[tuple[str, bool, bool], list[list[_Unplaced]]] = {}
-    filled: dict[tuple[str, bool, bool], int] = collections.defaultdict(int)
+    groups: dict[tuple[str, bool, bool, bool], list[list[_Unplaced]]] = {}
+    filled: dict[tuple[str, bool, bool, bool], int] = collections.defaultdict(int)
     for number, (item, shard) in enumerate(parts):
         _, tensor, dtype, shape, _ = captured.leaves[item]
         data = captured.data[item]
@@ -85,7 +91,7 @@ def pack(
             box = data.shards[shard][0]
             shape = box.size
         size = math.prod(shape) * dtypes.BY_NAME[dtype].itemsize
-        key = (captured.components[item], item in frozen, parts[number] in apart)
+        key = (captured.components[item], item in frozen, parts[number] in apart, tensor in differing)
         would_overflow = filled[key] > 0 and filled[key] + size > limit
         if key not in groups or would_overflow:
             groups.setdefault(key, []).append([])

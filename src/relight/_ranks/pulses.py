@@ -15,7 +15,7 @@ import threading
 import weakref
 
 _SECONDS_TO_CONNECT = 3.0
-_UNANSWERED_PROBES = 3  # One is sent each second.
+_UNANSWERED_PROBES = 17  # One is sent each second. A network that is away for less than this ends no job.
 _BACKLOG = 4096  # Connections stay in the queue, since none is accepted.
 _SIOCGIFADDR = 0x8915
 
@@ -58,7 +58,8 @@ class Listener:
 class Watch:
     """A connection to another rank's `Listener`. Any thread may use it.
 
-    If the first try to connect fails, as behind a firewall, the rank is never taken for dead.
+    If the first try to connect fails, as behind a firewall, the rank is never taken for dead. That try is made on a
+    thread of its own, since a firewall may leave it waiting.
     """
 
     def __init__(self, address: str, is_same_network: bool) -> None:
@@ -67,16 +68,22 @@ class Watch:
         self._lock = threading.Lock()
         self._connections: list[socket.socket] = []  # at most one
         weakref.finalize(self, _close_all, self._connections)
-        is_reachable = is_same_network or not ipaddress.ip_address(host).is_loopback
-        self._was_reached = is_reachable and self._connect()
+        self._was_reached = False
+        if is_same_network or not ipaddress.ip_address(host).is_loopback:
+            threading.Thread(target=self._reach, name="relight-pulse", daemon=True).start()
 
     def has_stopped(self) -> bool:
         """It takes a few seconds to answer True, and no time otherwise."""
+        if not self._was_reached:
+            return False
         with self._lock:
-            if not self._was_reached or any(map(_is_up, self._connections)):
+            if any(map(_is_up, self._connections)):
                 return False
             _close_all(self._connections)
             return not self._connect()  # The network may have been away, and have come back.
+
+    def _reach(self) -> None:
+        self._was_reached = self._connect()
 
     def _connect(self) -> bool:
         try:

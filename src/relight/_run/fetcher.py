@@ -44,19 +44,23 @@ class Fetcher:
             Copy(
                 portion.node or everyone,
                 portion.writers or everyone,
-                functools.partial(self._read_root, portion.location, candidate.attempt),
+                functools.partial(self._read_root, portion, candidate.attempt),
             )
             for portion in nearest_first(candidate.portions, self._sites, self._rank)
         ]
         return CopySet(copies, candidate.world_size)
 
-    def _read_root(self, location: RootLocation, attempt: str) -> Commit:
+    def _read_root(self, portion: Portion, attempt: str) -> Commit:
+        location = portion.location
         site = self._sites[location.place]
         if site.leaders[self._rank] == location.leader:
             return _read_below(site.folder, location, attempt)
         if site.may_be_shared:
             with contextlib.suppress(CheckpointNotFoundError):
-                return _read_below(site.folder, location, attempt)
+                commit = _read_below(site.folder, location, attempt)
+                # On a disk of this node's own, that path may lead to other ranks' parts of the same checkpoint.
+                if not portion.node or set(commit.root.indexes) == set(portion.node):
+                    return commit
         assert self._files
         node = [rank for rank, leader in enumerate(site.leaders) if leader == location.leader]
         return _read_below(self._files.folder(node[self._rank % len(node)], location.place), location, attempt)

@@ -19,6 +19,7 @@ from relight._native.commits import Commit, Scan
 from relight._native.copier import Copier
 from relight._run import retention
 from relight._run.common_step import CommonStep
+from relight._run.departed_nodes import DepartedNodes
 from relight._run.place import Place
 from relight._run.run_view import ANYWHERE, RunView
 from relight._storage.lock_owner import is_locked_since
@@ -47,6 +48,7 @@ class Mirror:
         self._newest_expected = 0  # a sequence number
         self._resumed_at = 0.0
         self._common: CommonStep | None = None
+        self._departed: DepartedNodes | None = None
 
         self._mutex = threading.Lock()
         self._is_running = False
@@ -68,6 +70,21 @@ class Mirror:
         self._common = common
         self._newest_expected = sequence
         self._resumed_at = time.time()
+
+    def open(self) -> Scan:
+        """Takes the mirror over at once, so that an earlier job that wakes up can no longer write there."""
+        self.join()
+        self.place.folder.entries()  # A mirror that can't be reached should fail once, and not at each step below.
+        try:
+            return self.place.open()
+        except (StorageError, RunConflictError):  # It may still be readable. The first copy tries the lock again.
+            found = self.place.scan()
+            self._view.reset(MIRROR, found.commits)
+            return found
+
+    def look_after(self, departed: DepartedNodes) -> None:
+        """After `open`, has their folders pruned along with this node's."""
+        self._departed = departed
 
     def claim(self) -> None:
         """Locks the mirror, if it was away when the run resumed."""
@@ -115,7 +132,7 @@ class Mirror:
 
     def prune_spared(self) -> None:
         """After `drain`, prunes what was kept only for the other nodes' sake, unless they still count on it."""
-        if self._has_spared:
+        if self._has_spared or (self._departed and self._departed.has_leftovers and self.place.is_open):
             self._tidy({commit.root.attempt for commit in self._view.stored(LOCAL)})
 
     def _refuse_another_run(self, found: Scan) -> None:
@@ -192,6 +209,9 @@ class Mirror:
         with contextlib.suppress(CheckpointWarning):  # A filter may have made it an error, which nobody would catch.
             kept = self._common.kept if self._common else frozenset()
             self._has_spared = self.place.tidy(self._policies, in_use=kept, spared=spared | kept)
+            has_common_step = self._common is None or self._common.marks.anchor is not None
+            if self._departed and self._policies and has_common_step:
+                self._departed.prune(self._view, MIRROR, self._policies, kept)
 
     def _warn(self, message: str) -> None:
         with contextlib.suppress(CheckpointWarning):

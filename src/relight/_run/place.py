@@ -215,6 +215,12 @@ class Place:
             self._warn_of(failures)
             return any(commit.root.attempt in in_use for commit in unwanted)
 
+    def discard(self, unwanted: Sequence[Commit]) -> None:
+        """Deletes these checkpoints, but for any that a reader holds."""
+        with self._mutex:
+            held = self._held(self._claims())
+            self._warn_of(self._delete([], unwanted=[each for each in unwanted if each.folder.name not in held]))
+
     def _claims(self) -> list[Claim]:
         return [claim for watcher in self._holds for claim in watcher.claims()]
 

@@ -186,6 +186,14 @@ def why_not_newest(tried: Sequence[Candidate], resumed: Candidate | None) -> tup
     return f"{cause}: too many nodes have been lost. So {outcome} {resumed.step}. {_MORE_COPIES}", True
 
 
+def nodes_without_copies(resumed: Candidate, place: int, leaders: Sequence[int]) -> list[int]:
+    """If a checkpoint had peer copies in that place, the nodes that have nothing of it, as after being replaced."""
+    locations = [portion.location for portion in resumed.portions if portion.location.place == place]
+    if all(schema.peer_of(location.name) is None for location in locations):
+        return []
+    return sorted(set(leaders).difference(location.leader for location in locations))
+
+
 def check_rootless(by_node: Mapping[int, Holdings], where: str, error: type[CheckpointError]) -> str | None:
     """Judges step folders in a run that has no root at all. Returns a warning for one, and raises for several."""
     has_damaged = any(holdings.unreadable for holdings in by_node.values())

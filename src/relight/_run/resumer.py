@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -14,6 +14,7 @@ from relight._api.broadcast import broadcast_source
 from relight._api.checkpoint import StorageOptions
 from relight._api.restore import restore_from
 from relight._base.errors import CheckpointWarning, CorruptCheckpointError
+from relight._base.text import shorten
 from relight._native.reader import NativeSource
 from relight._ranks.wording import name_ranks, sendable_text
 from relight._ranks.world import Meeting
@@ -172,10 +173,26 @@ def _conclude(
         conclusion.warnings.append(advice)
     if lost := resumed.lost_ranks():
         conclusion.notes.append(f"what {name_ranks(lost)} saved is lost, so other nodes' replicas stand in for it")
+        if not root.alike:
+            conclusion.warnings.append(_unknown_differences(lost, open_source().components))
+    place = opened.folder_place
+    if bare := resume_candidates.nodes_without_copies(resumed, place, opened.sites[place].leaders):
+        conclusion.notes.append(
+            f"step {resumed.step} has fewer copies than before, since the node of {name_ranks(bare)} has none of its "
+            "parts. Save soon, so that the run can lose another node"
+        )
     if reason := resume_candidates.why_not_newest(found, resumed):
         text, is_grave = reason
         (conclusion.warnings if is_grave else conclusion.notes).append(text)
     return msgspec.msgpack.encode(conclusion)
+
+
+def _unknown_differences(lost: Sequence[int], components: Sequence[str]) -> str:
+    return (
+        "This checkpoint is from an earlier release, which didn't record which values differed between nodes. If any "
+        f"plain value in {shorten(components)} was a rank's own, such as a place in a stream, then {name_ranks(lost)} "
+        "now has another rank's in its place. Set it anew, or bring back the lost node and resume again."
+    )
 
 
 def _conclude_afresh(opened: Opened, found: list[Candidate], step: int | None, where: str) -> bytes:

@@ -16,6 +16,7 @@ from relight._native.topology import find_leaders, on_leaders
 from relight._ranks.world import Meeting
 from relight._run import resume_candidates, retention, sites
 from relight._run.common_step import Marks
+from relight._run.departed_nodes import DepartedNodes
 from relight._run.mirror import LOCAL, MIRROR, Mirror
 from relight._run.place import Place
 from relight._run.resume_candidates import Holdings, Start
@@ -110,7 +111,8 @@ class Run:
         world = meeting.world
         leaders = self.find_leaders(meeting) if self._each_node else [0] * world.size
         scans: list[list[Scan]] = []  # For each place that this rank has read, the folders that it has found there.
-        on_leaders(meeting, leaders, lambda: scans.extend(self._open_places(world.rank)), lambda _: None)
+        sharers = sites.find_sharers(meeting, self._mirror_folder, leaders)
+        on_leaders(meeting, leaders, lambda: scans.extend(self._open_places(world.rank, sharers)), lambda _: None)
 
         near = [place.open(meeting, [scan for found in scans for scan in found]) for place in self._near_places]
         places = [*(site for site, _ in near), Site(self._folder, leaders)]
@@ -292,7 +294,7 @@ class Run:
         if warning and is_new_writer:
             warnings.warn(warning, CheckpointWarning, stacklevel=1)
 
-    def _open_places(self, rank: int) -> list[list[Scan]]:
+    def _open_places(self, rank: int, sharers: Sequence[int]) -> list[list[Scan]]:
         """Locks this node's folder and its mirror, and lists what they hold. A mirror that is away is left out."""
         if commits.is_checkpoint(self._folder):
             raise RunConflictError(
@@ -306,8 +308,11 @@ class Run:
                 place = Place(self._folders_of(rank)[MIRROR], MIRROR, self._view, self._mirror_folder)
                 self._mirror = Mirror(place, self._view, self._policies, self._links)
             try:
-                own = self._open_mirror(self._mirror)
-                others = sites.scan_rest_of_mirror(self._mirror_folder, own, self._leaders or [0]) if rank == 0 else []
+                leaders = self._leaders or [0]
+                own = self._mirror.open()
+                others = sites.scan_rest_of_mirror(self._mirror_folder, own, leaders, rank, sharers)
+                if rank == 0:
+                    self._mirror.look_after(DepartedNodes(self._mirror_folder, others, leaders))
                 scans.append([own, *others])
             except StorageError as error:
                 # An unreadable mirror must not be taken for a new run.
@@ -327,17 +332,6 @@ class Run:
         return any(
             each.root.attempt == attempt and each.folder.name != overwritten for each in self._view.stored(LOCAL)
         )
-
-    def _open_mirror(self, mirror: Mirror) -> Scan:
-        """Takes the mirror over at once, so that an earlier job that wakes up can no longer write there."""
-        mirror.join()
-        mirror.place.folder.entries()  # A mirror that can't be reached should fail once, and not at each step below.
-        try:
-            return mirror.place.open()
-        except (StorageError, RunConflictError):  # It may still be readable. The first copy tries the lock again.
-            found = mirror.place.scan()
-            self._view.reset(MIRROR, found.commits)
-            return found
 
     def _propose(self, step: int, label: Label) -> _Placement:
         self._place.check()

@@ -38,7 +38,7 @@ class RunView:
     def __init__(self, place_count: int, lineage: Lineage) -> None:
         self.place_count = place_count
         self.incomplete: frozenset[str] = frozenset()
-        self._lineage = lineage
+        self.lineage = lineage
         self._mutex = threading.RLock()
         self._steps: dict[_StepKey, _Step] = {}
         self._stored: list[dict[str, Commit]] = [{} for _ in range(place_count)]
@@ -60,7 +60,7 @@ class RunView:
         """Judges everything anew, by another lineage. The `incomplete` attempts lack what some lost node wrote."""
         with self._mutex:
             self.incomplete = incomplete
-            self._lineage = lineage
+            self.lineage = lineage
             for key in list(self._steps):
                 self._update(key)
 
@@ -110,7 +110,7 @@ class RunView:
             return [commit for each in steps for (where, _), commit in each.stored.items() if where == place]
 
     def stands(self, commit: Commit) -> bool:
-        return not self._lineage.excludes_root(commit.root)
+        return not self.lineage.excludes_root(commit.root)
 
     def standing(self, place: int, partial: bool) -> list[Checkpoint]:
         """The whole or the partial checkpoints that count, oldest first. `ANYWHERE` has each step's nearest copy."""

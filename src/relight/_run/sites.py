@@ -1,10 +1,12 @@
 """The places in which a resume looks, as the ranks share them, and what a node's leader finds in each."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import msgspec
 
+from relight._base.errors import StorageError
 from relight._base.parallel import run_each
 from relight._native import commits, parts, schema
 from relight._native.commits import Commit, Scan
@@ -14,6 +16,7 @@ from relight._ranks.world import Meeting
 from relight._run import resume_candidates
 from relight._run.resume_candidates import Held, Holdings, RootLocation, Start
 from relight._storage import Folder
+from relight._storage.local import LocalFolder
 
 
 class Site(NamedTuple):
@@ -162,10 +165,45 @@ def scan_node_folders(folders: Iterable[Folder]) -> list[Scan]:
     return [scan for scan in scans if any(commit.root.spans_nodes for commit in scan.commits)]
 
 
-def scan_rest_of_mirror(mirror: Folder, first: Scan, leaders: Sequence[int]) -> list[Scan]:
-    """Reads what jobs with other nodes have left in a mirror. `first` is the scan of the first node's own folder."""
+def find_sharers(meeting: Meeting, mirror: Folder | None, leaders: Sequence[int]) -> list[int]:
+    """Collective. The leaders that see the same mirror as rank 0. The others have it on a disk of their own."""
+    if not any(leaders) or not isinstance(mirror, LocalFolder):
+        return sorted(set(leaders))
+    first = mirror.child(schema.node_folder(0))
+
+    def leave_probe() -> str:
+        name = schema.probe_name(schema.new_attempt(), 0)
+        with contextlib.suppress(StorageError):  # Whoever opens the mirror next says what is wrong with it.
+            if not first.leads_nowhere():
+                first.create()
+                first.write(name, b"")
+        return name
+
+    def sees_probe() -> bool:
+        with contextlib.suppress(StorageError):
+            return first.stat(probe) is not None
+        return False
+
+    def collect(answers: dict[int, bool]) -> list[int]:
+        with contextlib.suppress(StorageError):
+            first.delete([probe])
+        return [leader for leader, is_seen in answers.items() if is_seen]
+
+    probe = meeting.ask_first(leave_probe)
+    return on_leaders(meeting, leaders, sees_probe, collect)
+
+
+def scan_rest_of_mirror(
+    mirror: Folder, own: Scan, leaders: Sequence[int], rank: int, sharers: Sequence[int]
+) -> list[Scan]:
+    """Reads what no other leader reads in a mirror: what was written by other nodes, or by this one under other ranks.
+
+    `own` is the scan of the folder that `rank` writes there, and `sharers` are as `find_sharers` gives them.
+    """
     if not any(leaders):
-        return scan_node_folders(first.nodes)
+        return scan_node_folders(own.nodes)
+    if rank != 0 and rank in sharers:
+        return []
     top = commits.scan(mirror)
-    written = set(map(schema.node_folder, leaders))
-    return [top, *scan_node_folders(folder for folder in top.nodes if folder.name not in written)]
+    read = set(map(schema.node_folder, sharers if rank in sharers else [rank]))
+    return [top, *scan_node_folders(folder for folder in top.nodes if folder.name not in read)]
