@@ -110,6 +110,15 @@ class Host:
         """To the others it is as if the power had failed: nothing answers, not even to refuse."""
         self._switch.ip(f"link set {self._port} nomaster")
 
+    def block_high_ports(self):
+        """As a firewall would, drops what comes in without a word, unless it is to or from a port like the store's."""
+        ports = "32768-60999"
+        self.network.ip(
+            "rule add pref 20 lookup local",
+            "rule delete pref 0",
+            f"rule add pref 10 iif eth0 sport {ports} dport {ports} blackhole",
+        )
+
     def plug_in(self):
         self._switch.ip(f"link set {self._port} master switch")
 

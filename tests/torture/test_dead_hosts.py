@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.timeout(300),
 ]
 LONGER_THAN_ANY_SUSPICION = 32  # seconds
-OUTAGE = 14
+OUTAGE = 13
 
 
 def job(rank, master, folder, victim, fate):
@@ -89,6 +89,34 @@ def test_a_network_that_is_away_for_a_while_ends_no_job(ranks, tmp_path):
         time.sleep(OUTAGE)
         machines[0].plug_in()
         wait_for([tmp_path / f"saved-{rank}" for rank in range(3)], tmp_path)
+
+
+def job_that_reaches_only_the_store(rank, master, folder):
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401 - a back end with no network, in NCCL's place
+
+    store = dist.TCPStore(master, 29500, 2, is_master=rank == 0)
+    dist.init_process_group("fake", store=store, rank=rank, world_size=2)
+    state = {"w": torch.full((1000,), float(rank))}
+    with relight.Checkpointer(folder / str(rank), state, each_node=True) as checkpointer:
+        checkpointer.save(1)
+        time.sleep(6 * rank)
+        checkpointer.save(2)
+    state["w"].fill_(-1)
+    with relight.Checkpointer(folder / str(1 - rank), state, each_node=True) as checkpointer:
+        assert checkpointer.resume().exact and state["w"][0] == rank
+    (folder / f"resumed-{rank}").touch()
+    time.sleep(300)
+
+
+def test_a_firewall_between_the_hosts_neither_ends_nor_hangs_a_job(ranks, tmp_path):
+    if reason := hosts.why_not():
+        pytest.skip(reason)
+    with hosts.network(2) as (_, machines):
+        for rank, host in enumerate(machines):
+            host.block_high_ports()
+            host.start(job_that_reaches_only_the_store, rank, machines[0].address, tmp_path, log=tmp_path / "log")
+        wait_for([tmp_path / f"resumed-{rank}" for rank in range(2)], tmp_path)
+    assert "through the process group's store" in (tmp_path / "log").read_text()
 
 
 def wait_for(files, folder):

@@ -7,6 +7,7 @@ would break it for all.
 import atexit
 import contextlib
 import datetime
+import logging
 import os
 import threading
 import time
@@ -17,29 +18,35 @@ import torch
 import torch.distributed as dist
 
 from relight._base.errors import RankError
+from relight._ranks.store_line import StoreLine
 from relight._ranks.world import Meeting, World
 from relight._torch.group_stores import cloned, prefixed
+
+logger = logging.getLogger("relight")
 
 _MESSAGE = 0  # Gloo pairs a send with a receive by such a number.
 _NEVER_SENT = 1
 _FOR_EVER = datetime.timedelta(days=3650)
 _SECONDS_BETWEEN_CHECKS = 1.0  # of whether the other ends are alive
 _SECONDS_TO_END = 10.0
+_SECONDS_TO_TRY_GLOO = 5.0  # where the store can stand in for it. Gloo waits up to five times as long.
 
 
-class Line:
+class GlooLine:
     """One end of a connection. One thread at a time may send and receive, and any thread may hang up.
 
-    Making one blocks until the other end is being made too. Every failure is a `RankError`.
+    Making one blocks until the other end is being made too. `patience` is gloo's timeout for that, in seconds.
+    Every failure is a `RankError`.
     """
 
-    def __init__(self, world: World, key: str, peer: int, is_caller: bool) -> None:
+    def __init__(self, world: World, key: str, peer: int, is_caller: bool, patience: float) -> None:
         self.peer = peer
         self._other_end = int(is_caller)
         self._timeout = datetime.timedelta(seconds=min(world.timeout, _FOR_EVER.total_seconds()))
+        limit = datetime.timedelta(seconds=min(patience, self._timeout.total_seconds()))
         with self._reaching():
             store = prefixed(cloned(world.store), key)  # Gloo blocks its connection to the store.
-            self._group: Any = dist.ProcessGroupGloo(store, 1 - self._other_end, 2, self._timeout)
+            self._group: Any = dist.ProcessGroupGloo(store, 1 - self._other_end, 2, limit)
 
     def send(self, data: bytes | memoryview) -> None:
         """A `memoryview` has to be writable, and isn't copied."""
@@ -92,6 +99,9 @@ class Line:
             ) from error
 
 
+Line = GlooLine | StoreLine
+
+
 class Switchboard:
     """Calls other ranks, and answers their calls, each on a thread of its own. Any thread may use it.
 
@@ -101,7 +111,8 @@ class Switchboard:
     Args:
         name: Tells it from others that are made between those rounds.
         answer: Serves one caller until the line fails.
-        calls: How many ranks will call, if that is known. The store is then left alone once they have.
+        calls: How many ranks will call, if that is known. The store is then left alone once they have. If it
+            isn't, as in a resume, the lines are brief, and go through the store where gloo can't connect.
     """
 
     def __init__(self, meeting: Meeting, name: str, answer: Callable[[Line], None], calls: int | None = None) -> None:
@@ -109,6 +120,7 @@ class Switchboard:
         self._key = f"{meeting.key}/lines/{meeting.round}/{name}"
         self._answer = answer
         self._calls = calls
+        self._has_gloo_failed = False
         self._pid = os.getpid()
         self._is_closed = threading.Event()
         self._lines: list[Line] = []
@@ -150,10 +162,36 @@ class Switchboard:
         self._threads.append(thread)
 
     def _connect(self, key: str, peer: int, is_caller: bool) -> Line:
-        line = Line(self._world, key, peer, is_caller)
+        if self._calls is None:
+            line = self._connect_somehow(key, peer, is_caller)
+        else:
+            line = GlooLine(self._world, key, peer, is_caller, self._world.timeout)
         self._lines.append(line)
         if self._is_closed.is_set():
             line.hang_up()
+        return line
+
+    def _connect_somehow(self, key: str, peer: int, is_caller: bool) -> Line:
+        """A job whose training doesn't use gloo may have no network for it, and must still be able to resume."""
+        through_store = StoreLine(self._world, key, peer)
+
+        def both_say(is_so: bool) -> bool:
+            through_store.send(bytes([is_so]))
+            return bool(through_store.receive()[0]) and is_so
+
+        self._lines.append(through_store)  # It is hung up if the peer dies meanwhile.
+        line: Line = through_store
+        if both_say(not self._has_gloo_failed):
+            try:
+                patience = min(_SECONDS_TO_TRY_GLOO, self._world.timeout / 8)
+                line = GlooLine(self._world, key, peer, is_caller, patience)
+            except RankError as error:
+                self._has_gloo_failed = True
+                logger.warning("Reading from other nodes through the process group's store, which is slow. %s", error)
+            if not both_say(line is not through_store):
+                line = through_store
+        with contextlib.suppress(ValueError):
+            self._lines.remove(through_store)
         return line
 
     def _operate(self) -> None:

@@ -12,10 +12,12 @@ import socket
 import struct
 import sys
 import threading
+import time
 import weakref
 
 _SECONDS_TO_CONNECT = 3.0
-_UNANSWERED_PROBES = 17  # One is sent each second. A network that is away for less than this ends no job.
+_UNANSWERED_PROBES = 14  # One is sent each second. A network that is away for less than this ends no job.
+_SECONDS_TO_REMEMBER = 20.0  # that a connection couldn't be made, so that those who ask needn't each wait for that
 _BACKLOG = 4096  # Connections stay in the queue, since none is accepted.
 _SIOCGIFADDR = 0x8915
 
@@ -69,6 +71,7 @@ class Watch:
         self._connections: list[socket.socket] = []  # at most one
         weakref.finalize(self, _close_all, self._connections)
         self._was_reached = False
+        self._next_try = 0.0
         if is_same_network or not ipaddress.ip_address(host).is_loopback:
             threading.Thread(target=self._reach, name="relight-pulse", daemon=True).start()
 
@@ -80,7 +83,12 @@ class Watch:
             if any(map(_is_up, self._connections)):
                 return False
             _close_all(self._connections)
-            return not self._connect()  # The network may have been away, and have come back.
+            if time.monotonic() < self._next_try:
+                return True
+            if self._connect():  # The network has been away, and has come back.
+                return False
+            self._next_try = time.monotonic() + _SECONDS_TO_REMEMBER
+            return True
 
     def _reach(self) -> None:
         self._was_reached = self._connect()
