@@ -59,7 +59,8 @@ def test_every_rank_gets_its_own_part_wherever_that_is(ranks, tmp_path):
             _, expected = saved(disks[rank // 2], layout, copies=2)
             assert_goes_on_exactly(disks[rank % 2], layout, expected)  # The ranks are grouped in another way.
             on_first(shutil.rmtree, disks[0])
-            assert_goes_on_exactly(disks[min(rank + 1, 2)], layout, expected)
+            restored = assert_goes_on_exactly(disks[min(rank + 1, 2)], layout, expected)
+            assert "step 1 has fewer copies than before, since the node of rank 1" in " ".join(restored.notes)
 
     ranks.run(4, job)
     # A replica didn't travel, while a shard did. So the node that is left holds all of both checkpoints.
@@ -68,6 +69,24 @@ def test_every_rank_gets_its_own_part_wherever_that_is(ranks, tmp_path):
         assert {path.name.split("-")[2] for path in folder.glob("optimizer-*")} <= writers
         assert "ok" in relight_says("verify", folder.parent)
         assert relight.load(folder, rank=1)["cursor"] == {"shard": 1}
+
+
+def test_nodes_between_which_gloo_cant_connect_fetch_through_the_store(ranks, tmp_path):
+    def job():
+        def refuse(*_):
+            raise RuntimeError("Connection refused")
+
+        rank = dist.get_rank()
+        state = {"w": torch.arange(1_500_000.0) + rank}
+        with on_nodes(tmp_path / str(rank), state) as checkpointer:
+            checkpointer.save(1)
+        expected = state["w"].clone()
+        state["w"].zero_()
+        dist.ProcessGroupGloo = refuse
+        with on_nodes(tmp_path / str(1 - rank), state) as checkpointer:
+            assert checkpointer.resume().exact and torch.equal(state["w"], expected)
+
+    ranks.run(2, job)
 
 
 def test_damage_is_made_up_for_by_the_next_copy_or_by_a_replica(ranks, tmp_path):
@@ -104,7 +123,13 @@ def test_without_copies_a_lost_node_gets_replicas_and_nothing_that_was_anothers_
         state, restored = resumed(disk, "ddp", with_cursor=False)
         assert_equal(whole(state), values["ddp"])
         assert not restored.exact and "what rank 0 saved is lost" in " ".join(restored.notes)
-        return torch.rand(1).item()
+        if rank == 1:  # The release didn't say which trees were alike.
+            shutil.copytree(disk, tmp_path / "release" / "1")
+            rewrite_root(step_folder(tmp_path / "release" / "1", 1), alike={})
+        drawn = torch.rand(1).item()
+        _, restored = resumed(tmp_path / "release" / str(rank), "ddp")
+        assert any("cursor" in note and "rank 0 now has another rank's" in note for note in restored.notes)
+        return drawn
 
     assert len(set(ranks.run(2, job))) == 2
     for layout in ("zero", "fsdp2"):
@@ -176,6 +201,57 @@ def test_a_sharded_mirror_is_a_run_like_any_other(ranks, tmp_path):
     shutil.rmtree(mirror / "node-1")
     assert "lacks values of some tensors" in relight_says("verify", mirror, code=1)
     assert steps(mirror) == []
+
+
+def test_a_mirror_on_each_nodes_own_disk_is_found_after_the_nodes_swap_ranks(ranks, tmp_path):
+    def job():
+        rank, state = dist.get_rank(), {"w": torch.full((3,), float(dist.get_rank()))}
+
+        def on_host(host):
+            return on_nodes(tmp_path / str(host) / "run", state, mirror=tmp_path / str(host) / "mirror")
+
+        def assert_resumes_from_mirror(host):
+            shutil.rmtree(tmp_path / str(host) / "run", ignore_errors=True)
+            state["w"].fill_(-1)
+            with on_host(host) as checkpointer:
+                assert checkpointer.resume().exact and state["w"][0] == rank
+
+        with on_host(rank) as checkpointer:
+            checkpointer.save(1)
+        dist.barrier()
+        assert_resumes_from_mirror(1 - rank)
+        # A job that had swapped would have mirrored the step again, so that one path has other parts on each host.
+        mirror = tmp_path / str(rank) / "mirror"
+        dist.barrier()
+        shutil.copytree(step_folder(mirror / f"node-{rank}", 1), step_folder(mirror / f"node-{1 - rank}", 1))
+        shutil.rmtree(step_folder(mirror / "node-0", 1))
+        dist.barrier()
+        assert_resumes_from_mirror(1 - rank)
+
+    ranks.run(2, job)
+
+
+def test_what_departed_nodes_have_mirrored_is_pruned_with_the_rest(ranks, tmp_path):
+    mirror = tmp_path / "mirror"
+
+    def train_on(disk, losses):
+        state = {"w": torch.ones(3)}
+        with on_nodes(tmp_path / disk, state, mirror=mirror, keep=[1, relight.Best("loss")]) as checkpointer:
+            with warnings.catch_warnings(action="ignore"):
+                first = checkpointer.resume().step + 1
+            for step, loss in enumerate(losses, first):
+                checkpointer.save(step, metrics={"loss": loss})
+
+    def job():
+        train_on(f"three-{dist.get_rank()}", [1.0, 2.0])
+        dist.barrier()
+        train_on(f"two-{dist.get_rank() // 2}", [3.0])
+
+    ranks.run(3, job)
+    assert steps(mirror) == [1, 3] and steps(mirror / "node-1") == [1]
+    relight_says("verify", mirror)
+    train_on("one", [0.5])
+    assert steps(mirror) == [4] and not list(mirror.glob("node-*/step-*"))
 
 
 def rewrite_root(folder, **fields):
