@@ -10,6 +10,8 @@ os.environ.update(GLOO_SOCKET_IFNAME="lo", AWS_EC2_METADATA_DISABLED="true")
 os.environ.update(NO_GCE_CHECK="true", GOOGLE_APPLICATION_CREDENTIALS=os.devnull)
 os.environ.update(AZURE_TOKEN_CREDENTIALS="EnvironmentCredential")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Ranks are forked. They couldn't use CUDA if an import before the fork had asked the driver whether there is a GPU.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(hypothesis.HealthCheck)

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from support import simulator
-from support.device_checks import assert_equal, tensors_of, train, training_state
+from support.device_checks import assert_equal, copied, tensors_of, train, training_state
 from support.training import Tally, trained_state
 
 import relight
-from relight._native import arena_keeper, stager
+from relight._native import agreement, arena_keeper, stager
 
 
 def let_preparation_end():
@@ -77,6 +77,30 @@ def test_after_a_step_the_first_save_has_nothing_to_allocate_or_lay_out(tmp_path
     live = training_state(torch.device("cpu"), 1)
     relight.restore(live, tmp_path)
     assert_equal(tensors_of(live), expected)
+
+
+def test_ranks_that_resume_agree_on_their_files_ahead_of_the_first_save(ranks, tmp_path):
+    def job():
+        state = training_state(torch.device("cpu"), 0)
+        state["model"] = torch.nn.parallel.DistributedDataParallel(state["model"])
+        train(state, range(1))
+        with relight.Checkpointer(tmp_path, state) as checkpointer:
+            checkpointer.save(1)
+        for step in (2, 3):
+            with relight.Checkpointer(tmp_path, state, overlap=True) as checkpointer:
+                with pytest.MonkeyPatch.context() as patch:
+                    if (step, dist.get_rank()) == (3, 1):  # The others must not wait for a rank that can't prepare.
+                        patch.setattr(stager.Stager, "prepare", lambda *_: 1 / 0)
+                    checkpointer.resume()
+                expected = copied(train(state, range(1)))
+                with watch(stager, "pack") as pack, watch(agreement, "_agree_on_partition") as agree:
+                    checkpointer.save(step)
+                assert pack.called == agree.called == (step == 3)
+            train(state, range(1))
+            relight.restore(state, tmp_path)
+            assert_equal(tensors_of(state), expected)
+
+    ranks.run(2, job, time_limit=60)
 
 
 def test_nothing_is_prepared_where_memory_is_short_and_a_save_that_does_not_fit_says_so(tmp_path, monkeypatch):

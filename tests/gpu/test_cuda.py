@@ -13,7 +13,7 @@ from torch import nn
 
 import relight
 from relight import distributed
-from relight._torch import dtypes
+from relight._torch import dtypes, streams
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -151,6 +151,10 @@ def test_a_large_transposed_tensor_needs_little_more_device_memory_however_often
             checkpointer.save(step)
     relight.restore(state, tmp_path)
     assert torch.cuda.max_memory_reserved() - before <= 100 * MIB
+
+
+def test_no_stream_that_a_program_makes_is_the_one_for_our_copies():
+    assert streams.side_stream(DEVICE) not in [torch.cuda.Stream(DEVICE) for _ in range(64)]
 
 
 def test_a_graph_can_be_captured_while_the_arena_is_pinned_and_while_a_copy_goes_on(tmp_path):

@@ -115,6 +115,20 @@ def test_parameters_that_differ_are_checked_for_nan_and_a_failed_comparison_free
     assert [checkpoint.step for checkpoint in relight.list_checkpoints(tmp_path)] == [2]
 
 
+def test_a_parameter_that_was_unfrozen_after_ddp_was_built_is_no_replica(ranks, tmp_path):
+    def job():
+        model = torch.nn.Linear(4, 4)
+        model.weight.requires_grad_(False)
+        state = {"model": torch.nn.parallel.DistributedDataParallel(model)}
+        model.weight.requires_grad_(True)
+        model.weight.data.fill_(dist.get_rank())  # DDP would never average its gradient.
+        relight.save(state, tmp_path)
+        relight.restore(state, tmp_path)
+        return model.weight.unique().tolist()
+
+    assert ranks.run(2, job) == [[0], [1]]
+
+
 @simulator.needed
 def test_replicas_on_a_device_stay_there(ranks, tmp_path):
     def job():

@@ -39,12 +39,12 @@ def count_reads():
     return sizes
 
 
-def bytes_to_restore(sizes, path, device="cpu", keys=None):
+def bytes_to_restore(sizes, path, device="cpu", keys=None, **options):
     """Restores and checks the weights, and returns how much all ranks read between them, in the weights' size."""
     expected = {key: value for key, value in weights().items() if keys is None or key in keys}
     state = {"model": {key: torch.zeros(value.shape).to(device) for key, value in expected.items()}}
     sizes.clear()
-    relight.restore(state, path, strict=False)
+    relight.restore(state, path, strict=False, **options)
     assert all(torch.equal(state["model"][key].cpu(), value) for key, value in expected.items())
     dist.all_reduce(total := torch.tensor(sum(sizes)))
     return total.item() / SIZE
@@ -68,6 +68,7 @@ def test_a_host_reads_each_byte_once_in_any_format(ranks, tmp_path):
         assert bytes_to_restore(sizes, tmp_path / "compressed") < compressed + 0.005
         assert bytes_to_restore(sizes, tmp_path / "stored.pt") < 1.1
         assert bytes_to_restore(sizes, tmp_path / "plain", keys=["015", "12", "345"][rank]) < 1.01
+        assert bytes_to_restore(sizes, tmp_path / "plain", transform={"model": dict}) < 1.01
         bytes_to_restore(sizes, tmp_path / "deflated.pt", keys=str(rank % 2))
 
         host_links._host_name = lambda: f"host {rank % 2}"

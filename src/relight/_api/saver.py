@@ -165,19 +165,25 @@ class Saver:
         captured = rehearse(components, ADAPTERS)
         self._other_bytes = forecast.size_outside(captured, forecast.passive_components(components))
 
-    def prepare(self, components: Mapping[str, Any], world_size: int, has_stepped: bool) -> None:
+    def prepare(
+        self, components: Mapping[str, Any], world_size: int, has_stepped: bool, meeting: Meeting | None = None
+    ) -> None:
         """Does ahead of the first save what would make it stall longer than later ones. Every rank calls it alike.
 
         It does nothing after a save, or after a call that came once training `has_stepped`, when the state is complete.
+        With a `meeting`, which is of no more use afterwards, the ranks also agree on who will write what.
         """
+        if meeting and not meeting.decide(self._wants_preparing, all):
+            meeting = None
         if not self._wants_preparing:
             return
         self._wants_preparing = not has_stepped
         if self._settings.overlap:
             self._hook_steps()
-        with collector_paused(), contextlib.suppress(Exception):  # If it matters, the save will raise it.
+        # If an error matters, the save will raise it.
+        with collector_paused(), contextlib.suppress(Exception), meeting or contextlib.nullcontext():
             captured = rehearse(forecast.passive_components(components), ADAPTERS, self._cache)
-            self._stagers[0].prepare(captured, self._other_bytes, world_size)
+            self._stagers[0].prepare(captured, self._other_bytes, world_size, meeting)
 
     def save(self, request: SaveRequest, target: SaveTarget, meeting: Meeting) -> Staged:
         """Collective. Saves `request` to `target`. `meeting` belongs to this save from here on."""

@@ -72,30 +72,36 @@ class Agreement:
         if not partition.postponed:
             return Agreed(holders, layout)
         guess = partition.postponed.intersection(self._comparison.differing if self._comparison else ())
-        self._comparison = Comparison(captured, partition, layout, meeting)
+        self._comparison = Comparison(partition, layout, meeting)
         return Agreed(holders, _with_differing(layout, guess), self._comparison)
+
+    def foresee(self, captured: Captured, meeting: Meeting, lasting: Collection[int]) -> Layout:
+        """Collective. Makes the partition ahead of the first save. Returns its layout if no replica will differ."""
+        world = meeting.world
+        inventory = partitioner.inventory(captured, world.members[world.rank], lasting)
+        self._last = None
+        partition = _agree_on_partition(inventory, captured, meeting)
+        self._last = inventory, partition
+        return partition.layout
 
 
 class Comparison:
     """The comparison of a partition's postponed tensors. Whichever thread has the meeting calls `finish`, once.
 
     Attributes:
-        devices: Where this rank holds them.
         differing: Those that have turned out to differ between ranks.
     """
 
-    def __init__(self, captured: Captured, partition: Partition, layout: Layout, meeting: Meeting) -> None:
-        self._held = _boxes_held(captured, partition.postponed)
-        self._on_device = partition.on_device
+    def __init__(self, partition: Partition, layout: Layout, meeting: Meeting) -> None:
+        self._partition = partition
         self._layout = layout
         self._meeting = meeting
-        self.devices = {held.values.device for held in self._held}
         self.differing: Sequence[str] = ()
 
-    def finish(self) -> Layout:
+    def finish(self, captured: Captured) -> Layout:
         """Collective. Returns the true layout. The tensors are read on the calling thread's current streams."""
-        held, self._held = self._held, []  # The `Agreement` keeps this object, and must not keep the tensors alive.
-        self.differing = _find_differing(_hash(held, self._on_device), self._meeting)
+        digests = box_digests(captured, self._partition.postponed, self._partition.on_device)
+        self.differing = _find_differing(digests, self._meeting)
         return _with_differing(self._layout, self.differing)
 
 
@@ -122,7 +128,15 @@ def judge_digests(reports: list[tuple[list[int], bytes]]) -> list[str]:
 
 def box_digests(captured: Captured, checked: Collection[str], on_device: Collection[str] = ()) -> list[BoxDigest]:
     """Hashes what this rank holds of the `checked` tensors. Those in `on_device` stay where they are."""
-    return _hash(_boxes_held(captured, checked), on_device)
+    groups: dict[tuple[torch.device, bool], list[_Held]] = collections.defaultdict(list)
+    for each in _boxes_held(captured, checked):
+        groups[each.values.device, each.tensor in on_device].append(each)
+    digests = []
+    for (_, stays), group in groups.items():
+        hash_all = fingerprints if stays else content_digests
+        hashes = hash_all([each.values for each in group])
+        digests += [(each.tensor, each.box, hashed) for each, hashed in zip(group, hashes, strict=True)]
+    return digests
 
 
 class _Held(NamedTuple):
@@ -144,18 +158,6 @@ def _boxes_held(captured: Captured, tensors: Collection[str]) -> list[_Held]:
         elif isinstance(data, torch.Tensor):
             held.append(_Held(tensor, None, data))
     return held
-
-
-def _hash(held: list[_Held], on_device: Collection[str]) -> list[BoxDigest]:
-    groups: dict[tuple[torch.device, bool], list[_Held]] = collections.defaultdict(list)
-    for each in held:
-        groups[each.values.device, each.tensor in on_device].append(each)
-    digests = []
-    for (_, stays), group in groups.items():
-        hash_all = fingerprints if stays else content_digests
-        hashes = hash_all([each.values for each in group])
-        digests += [(each.tensor, each.box, hashed) for each, hashed in zip(group, hashes, strict=True)]
-    return digests
 
 
 def _find_differing(digests: list[BoxDigest], meeting: Meeting) -> list[str]:

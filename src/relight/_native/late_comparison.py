@@ -58,17 +58,24 @@ class LateComparison:
     If the snapshot is written to a second folder, that write calls `amend` again once the first has ended.
 
     Args:
+        devices: Where the captured tensors are.
         missing_parts: Gives the parts that this rank has to write under a layout, and that aren't in its snapshot.
         file_size: About how many bytes a further file may have.
     """
 
     def __init__(
-        self, comparison: Comparison, captured: Captured, missing_parts: Callable[[Layout], list[Part]], file_size: int
+        self,
+        comparison: Comparison,
+        captured: Captured,
+        devices: Collection[torch.device],
+        missing_parts: Callable[[Layout], list[Part]],
+        file_size: int,
     ) -> None:
         self._pending: _Pending | None = _Pending(comparison, captured, missing_parts)
         self._amendment: _Amendment | None = None
         self._file_size = file_size
-        self._download = Download(comparison.devices)  # From here the side streams follow training's work so far.
+        self._devices = devices
+        self._download = Download(devices)  # From here the side streams follow training's work so far.
 
     def amend(self, guessed: Contents) -> Contents:
         """Returns what really has to be written. The first call compares the tensors, and is collective."""
@@ -84,8 +91,8 @@ class LateComparison:
 
     def _compare(self, pending: _Pending, guessed: Contents) -> _Amendment:
         comparison, captured, missing_parts = pending
-        with streams.on_side_streams(filter(streams.has_streams, comparison.devices)):
-            layout = comparison.finish()
+        with streams.on_side_streams(filter(streams.has_streams, self._devices)):
+            layout = comparison.finish(captured)
         parts = [] if layout == guessed.layout else missing_parts(layout)
         if not parts:
             return _Amendment(layout, [], None, guessed.health)
@@ -98,7 +105,7 @@ class LateComparison:
                 "for a copy of it, so nothing was saved. Save again: the next save expects the difference."
             )
         tensors: list[torch.Tensor] = [partitioner.data_of(captured, part) for part in parts]
-        arena = Arena([allocate(size)], comparison.devices)
+        arena = Arena([allocate(size)], self._devices)
         self._download.copy(arena.views(files, tensors), tensors, lambda _: None)
         return _Amendment(layout, files, arena, guessed.health.extended(captured, parts, files))
 

@@ -19,7 +19,7 @@ from relight._base.errors import UnsupportedValueError
 from relight._base.text import shorten
 from relight._native.checked_reads import family_in, writer_of
 from relight._native.schema import Holders, Layout, Share
-from relight._state.capture import Captured
+from relight._state.capture import Captured, Leaf
 from relight._torch import devices, dtypes, fingerprint
 from relight._torch.sharding import Sharded
 
@@ -53,10 +53,21 @@ class Listing(NamedTuple):
 
 
 class Inventory(NamedTuple):
-    """What one rank holds. Ranks that differ only in their boxes have the same large catalog, which travels once."""
+    """What one rank holds. Every save takes one, only to compare it with the last, so it is kept in plain lists."""
 
-    catalog: list[Listing]
+    leaves: list[Leaf]
+    positions: list[int]  # for each leaf, the position of its geometry in `geometries`
+    can_wait: list[bool]  # for each leaf
     geometries: list[Geometry]
+
+    @property
+    def catalog(self) -> list[Listing]:
+        """It is large, but the same for ranks that differ only in their boxes, and so travels once."""
+        rows = zip(self.leaves, self.positions, self.can_wait, strict=True)
+        return [
+            Listing(tensor, dtype, tuple(shape), position, fingerprint.suits(device), can_wait)
+            for (_, tensor, dtype, shape, device), position, can_wait in rows
+        ]
 
 
 class Partition(msgspec.Struct, frozen=True):
@@ -133,29 +144,21 @@ def inventory(captured: Captured, global_rank: int, lasting: Collection[int] = (
     replicas = captured.graph.replicas()
     # Negative, since rank 0 alone and a group that starts with rank 0 are different families.
     own_family = -1 - global_rank
-    numbers: dict[tuple[Geometry, Shape | None], int] = {}
-    catalog = []
-    for (_, tensor, dtype, shape, device), data in zip(captured.leaves, captured.data, strict=True):
-        key: tuple[Geometry, Shape | None]
+    numbers: dict[tuple[int, tuple[Box | None, ...], Shape | None], int] = {}  # by family, boxes and whole shape
+    positions = []
+    can_wait = []
+    for data in captured.data:
         if isinstance(data, Sharded):
             # A rank with no shard still belongs to the family, so it lists an empty box.
-            boxes = boxes_of(data) or [Box.whole((0,) * max(len(shape), 1))]
-            key = Geometry(data.family, tuple(boxes)), shape
-            shards = [shard for _, shard in data.shards]
-            # A rank with no shard has nothing to compare, and says the same as the others so that catalogs match.
-            on_device = fingerprint.suits(shards[0].device.type if shards else device)
-            can_wait = bool(lasting) and all(devices.address(shard) in lasting for shard in shards if shard.numel())
-        elif isinstance(data, torch.Tensor):
-            address = devices.address(data)
-            key = Geometry(replicas.get(address, own_family), (None,)), None
-            on_device = fingerprint.suits(device)
-            can_wait = address in lasting
+            boxes = boxes_of(data) or [Box.whole((0,) * max(len(data.shape), 1))]
+            positions.append(numbers.setdefault((data.family, tuple(boxes), data.shape), len(numbers)))
+            addresses = (devices.address(shard) for _, shard in data.shards if shard.numel())
+            can_wait.append(bool(lasting) and all(address in lasting for address in addresses))
         else:
-            key = Geometry(own_family, (None,)), None
-            on_device = can_wait = False
-        geometry = numbers.setdefault(key, len(numbers))
-        catalog.append(Listing(tensor, dtype, tuple(shape), geometry, on_device, can_wait))
-    return Inventory(catalog, [geometry for geometry, _ in numbers])
+            address = devices.address(data) if isinstance(data, torch.Tensor) else 0
+            positions.append(numbers.setdefault((replicas.get(address, own_family), (None,), None), len(numbers)))
+            can_wait.append(address in lasting)
+    return Inventory(captured.leaves, positions, can_wait, [Geometry(family, held) for family, held, _ in numbers])
 
 
 def make_partition(

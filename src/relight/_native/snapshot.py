@@ -6,6 +6,7 @@ Page faults, not copying, are what make a snapshot slow, and an arena that is re
 import bisect
 import contextlib
 import itertools
+import operator
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 
@@ -168,8 +169,8 @@ class Overlap:
         self._copied.wait()
         with self._checking:
             watched, self._watched = self._watched, []
-            now = devices.versions(watched)
-            self._changed += [t for t, old, new in zip(watched, self._versions, now, strict=False) if old != new]
+            has_changed = map(operator.ne, self._versions, devices.versions(watched))
+            self._changed += itertools.compress(watched, has_changed)
 
     def check(self) -> None:
         """Raises if a tensor changed while it was being copied.

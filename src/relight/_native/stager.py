@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ from relight._ranks.world import Meeting
 from relight._source.source import Source
 from relight._state import forecast
 from relight._state.capture import Captured
-from relight._state.component_graph import address_of
+from relight._state.component_graph import addresses_of
 from relight._torch import devices
 from relight._torch.sharding import Sharded
 
@@ -94,6 +96,12 @@ class _Packing(NamedTuple):
     on_host: bool
     surplus: frozenset[PackedFile]
 
+    def tensors_of(self, captured: Captured, layout: Layout | None) -> list[Any]:
+        """The tensor for each part."""
+        if layout is None:
+            return captured.data
+        return [partitioner.data_of(captured, part) for part in self.parts]
+
     def devices_of(self, tensors: list[torch.Tensor]) -> set[torch.device]:
         if self.on_host:
             return {torch.device("cpu")}
@@ -125,14 +133,12 @@ class Stager:
         """Collective. `source`, `arena_for` and `later_leaders` are those of the `SaveRequest`."""
         rank = meeting.world.rank
         later_leaders = later_leaders or leaders
-        stepped = captured.graph.stepped() if self._settings.overlap else []
-        lasting = set(map(address_of, stepped)) - {0}
+        stepped = self._stepped(captured)
+        lasting = addresses_of(stepped)
         holders, layout, comparison = self._agreement.reach(captured, meeting, leaders, lasting)
         packing = self._pack(captured, layout, rank, leaders, later_leaders)
 
-        tensors: list[Any] = captured.data
-        if layout is not None:
-            tensors = [partitioner.data_of(captured, part) for part in packing.parts]
+        tensors = packing.tensors_of(captured, layout)
         trees = {
             name: tree for name, tree in captured.trees.items() if partitioner.holder_for(holders[name], rank) == rank
         }
@@ -149,24 +155,37 @@ class Stager:
         late = None
         if comparison:
             missing_parts = functools.partial(_missing_parts, packing, captured, rank, leaders, later_leaders)
-            late = LateComparison(comparison, captured, missing_parts, FILE_SIZE)
+            in_use = {torch.device("cpu")} if packing.on_host else forecast.devices_of(captured)
+            late = LateComparison(comparison, captured, in_use, missing_parts, FILE_SIZE)
         staged = Staged(packing.files, payload, packing.health, trees, holders, layout, self._settings.compress)
         return staged._replace(overlap=overlap, late=late, surplus=packing.surplus)
 
-    def prepare(self, captured: Captured, others: int, world_size: int) -> None:
-        """Gets ready to save the like of `captured`, and `others` bytes more. The arena is made behind training."""
+    def prepare(self, captured: Captured, others: int, world_size: int, meeting: Meeting | None) -> None:
+        """Gets ready to save the like of `captured`, and `others` bytes more. The arena is made behind training.
+
+        With a `meeting` it is collective. Without one, a rank among several can't tell which tensors it will write.
+        """
         files: list[PackedFile] = []
-        # Which tensors a rank writes is known only once the ranks have met.
-        if world_size == 1 and Sharded not in set(map(type, captured.data)):
-            files = self._pack(captured, None, 0, [0], [0]).files
+        tensors: list[Any] = []
+        is_alone = world_size == 1 and Sharded not in set(map(type, captured.data))
+        layout = None
+        if meeting and not is_alone:
+            layout = self._agreement.foresee(captured, meeting, addresses_of(self._stepped(captured)))
+        if is_alone or layout:
+            one_folder = [0] * world_size
+            packing = self._pack(captured, layout, meeting.world.rank if meeting else 0, one_folder, one_folder)
+            files = packing.files
+            tensors = packing.tensors_of(captured, layout)
         size = max(forecast.snapshot_size(captured, others, world_size), Arena.size_for(files))
-        tensors: list[Any] = captured.data if files else []
         self._arena_keeper.prepare(size, forecast.devices_of(captured), lambda arena: arena.views(files, tensors))
 
     def release(self) -> None:
         """Gives up the arena's memory. The next save allocates it again."""
         self._arena_keeper.release()
         self._packing = None
+
+    def _stepped(self, captured: Captured) -> list[torch.Tensor]:
+        return captured.graph.stepped() if self._settings.overlap else []
 
     def _pack(
         self, captured: Captured, layout: Layout | None, rank: int, leaders: Sequence[int], later_leaders: Sequence[int]
@@ -177,7 +196,7 @@ class Stager:
             frozen = _frozen_items(captured)
             file_size = _INCREMENTAL_FILE_SIZE
 
-        key = (captured.leaves, captured.components, frozen, layout)
+        key = (captured.leaves, captured.components, frozen, layout, list(leaders), list(later_leaders))
         if self._packing is None or self._packing.key != key:
             parts, apart = _own_parts(captured, layout, rank, leaders, later_leaders)
             on_host = all(device == "cpu" for *_, device in captured.leaves)
@@ -241,16 +260,14 @@ def _copy_with_overlap(
     on_host: bool,
 ) -> Overlap:
     """Copies everything now, except what is at the `lasting` addresses of the tensors that only a step changes."""
-    now: list[int] = []
-    later: list[int] = []
-    for part, address in enumerate(map(devices.address, tensors)):
-        (later if address in lasting else now).append(part)
+    can_wait = list(map(lasting.__contains__, devices.addresses(tensors)))
 
-    def copy_of(parts: list[int]) -> SnapshotCopy:
-        return SnapshotCopy([views[part] for part in parts], [tensors[part] for part in parts], on_host)
+    def copy_of(is_chosen: list[bool]) -> SnapshotCopy:
+        return SnapshotCopy(list(compress(views, is_chosen)), list(compress(tensors, is_chosen)), on_host)
 
-    copy_of(now).run()
-    return Overlap(copy_of(later), later, stepped)
+    if not all(can_wait):
+        copy_of(list(map(operator.not_, can_wait))).run()
+    return Overlap(copy_of(can_wait), list(compress(range(len(tensors)), can_wait)), stepped)
 
 
 def _frozen_items(captured: Captured) -> set[int]:

@@ -371,7 +371,7 @@ class Checkpointer:
             self._probe.resumed(report)
         if source:
             logger.info("Resumed step %d from %s in %.3f s", report.step, report.path, time.perf_counter() - began)
-        self._saves.prepare(state, has_stepped=False)
+        self._saves.prepare(state, has_stepped=False, meeting=meeting if source else None)
         return resumer.final_report(resumed, self._config, warns=self._world.rank == 0)
 
     def _request(

@@ -41,10 +41,10 @@ class Saves:
             figures |= {f"memory_{name}": value for name, value in self._snapshots.saver.costs.flat().items()}
         return figures
 
-    def prepare(self, components: Mapping[str, Any], has_stepped: bool) -> None:
+    def prepare(self, components: Mapping[str, Any], has_stepped: bool, meeting: Meeting | None = None) -> None:
         """Makes the durable saves' own arena ready, unless they are written from the snapshots."""
         if self._snapshots is None:
-            self._saver.prepare(components, self._world.size, has_stepped)
+            self._saver.prepare(components, self._world.size, has_stepped, meeting)
 
     def go_on_from(self, resumed: Resumed, history: Sequence[Mapping[str, Any]], meeting: Meeting) -> list[str]:
         """Collective. Counts steps and time from a resume. Returns notes for its report."""

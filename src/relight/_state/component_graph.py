@@ -1,5 +1,6 @@
 """What the components know about each other: which module a parameter belongs to, and what an optimizer updates."""
 
+import contextlib
 import functools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -189,12 +190,10 @@ class ComponentGraph:
 
     def replicas(self) -> dict[int, int]:
         """For the address of each parameter that DDP keeps equal, the family of ranks on which it is."""
-        families = {}
+        families: dict[int, int] = {}
         for anatomy in self.modules.values():
-            for parameter, family in ddp.replicas(anatomy):
-                address = address_of(parameter)
-                if address:
-                    families[address] = family
+            for parameters, family in ddp.trusted_replicas(anatomy):
+                families |= dict.fromkeys(addresses_of(parameters), family)
         return families
 
     def frozen(self) -> set[int]:
@@ -220,9 +219,8 @@ class ComponentGraph:
                 replayed.update(map(id, optimizers.parameters(optimizer)))
                 continue
             found += optimizers.parameters(optimizer)
-            for state in optimizers.local(optimizer).state.values():
-                if isinstance(state, dict):
-                    found += [value for value in state.values() if isinstance(value, torch.Tensor)]
+            states = [state for state in optimizers.local(optimizer).state.values() if isinstance(state, dict)]
+            found += [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
         if replayed:  # Two optimizers may share a parameter.
             return [tensor for tensor in found if id(tensor) not in replayed]
         return found
@@ -247,6 +245,14 @@ def settle_buckets(graph: ComponentGraph, present: Collection[int]) -> dict[str,
     for path, anatomy in graph.modules.items():
         buckets[path] = [ddp.settle(wrapper, present) for wrapper in ddp.regrouping(anatomy)]
     return buckets
+
+
+def addresses_of(tensors: list[torch.Tensor]) -> set[int]:
+    """The `address_of` each tensor that has one. Training waits for this, so ordinary tensors get a short cut."""
+    if set(map(type, tensors)) <= {torch.Tensor, nn.Parameter}:
+        with contextlib.suppress(RuntimeError):  # One of them is sparse.
+            return set(devices.addresses(tensors)) - {0}
+    return set(map(address_of, tensors)) - {0}
 
 
 def address_of(tensor: torch.Tensor) -> int:

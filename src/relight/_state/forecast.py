@@ -57,7 +57,10 @@ def snapshot_size(captured: Captured, others: int, world_size: int) -> int:
 
 
 def devices_of(captured: Captured) -> set[torch.device]:
-    return {part.device for data in captured.data for part in _parts(data)}
+    tensors: list[Any] = captured.data
+    if set(map(type, tensors)) != {torch.Tensor}:  # A save may be waiting, so plain tensors are spared a call each.
+        tensors = [part for data in captured.data for part in _parts(data)]
+    return {tensor.device for tensor in tensors}
 
 
 def _parts(data: Data) -> list[torch.Tensor]:

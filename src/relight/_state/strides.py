@@ -41,10 +41,12 @@ def are_all_row_major(states: Any, parameters: list[torch.Tensor]) -> bool:
     """
     try:
         held = list(itertools.chain.from_iterable(map(dict.values, states)))
-        if not set(map(type, held)) <= {torch.Tensor, int, float, type(None)}:
+        types = set(map(type, held))
+        if not types <= {torch.Tensor, int, float, type(None)}:
             return False
-        plain = [value for value in held if type(value) is torch.Tensor]
-        return all(map(torch.Tensor.is_contiguous, itertools.chain(plain, parameters)))
+        if types != {torch.Tensor}:
+            held = [value for value in held if type(value) is torch.Tensor]
+        return all(map(torch.Tensor.is_contiguous, itertools.chain(held, parameters)))
     except (TypeError, RuntimeError, ValueError):  # A state is no dict, or a tensor is sparse or lazy.
         return False
 

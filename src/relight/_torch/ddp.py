@@ -32,12 +32,36 @@ def replicas(anatomy: Anatomy) -> Iterator[tuple[torch.Tensor, int]]:
 
     Frozen parameters aren't among them, because DDP never looks at one again after it is built.
     """
-    for ddp in anatomy.wrapped_in(_CLASS):
-        if ddp._comm_hooks:
-            continue  # A hook may average rarely or never, as in local SGD.
+    for ddp in _averaging(anatomy):
         family = family_of(ddp.process_group)
         for parameter in _reduced_parameters(ddp):
             yield parameter, family
+
+
+def trusted_replicas(anatomy: Anatomy) -> Iterator[tuple[list[torch.Tensor], int]]:
+    """Yields, a wrapper's at a time, those of the `replicas` that a save needn't compare.
+
+    DDP never averages a parameter that was unfrozen after it was built, and doesn't say which those are. So a wrapper
+    whose count has changed yields none.
+    """
+    for ddp in _averaging(anatomy):
+        trained = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+        if _reduces_as_many(ddp, trained):
+            yield trained, family_of(ddp.process_group)
+
+
+def _averaging(anatomy: Anatomy) -> list[Any]:
+    """The DDP wrappers with no hook. A hook may average rarely or never, as in local SGD."""
+    return [ddp for ddp in anatomy.wrapped_in(_CLASS) if not ddp._comm_hooks]
+
+
+def _reduces_as_many(ddp: Any, parameters: list[torch.Tensor]) -> bool:
+    """Whether DDP was built with this many parameters to train, of this many bytes."""
+    if not hasattr(ddp, "reducer"):
+        return False
+    logged = ddp._get_ddp_logging_data()
+    size = sum(parameter.nbytes for parameter in parameters)
+    return bool(logged["num_parameter_tensors"] == len(parameters) and logged["total_parameter_size_bytes"] == size)
 
 
 def is_wrapped(anatomy: Anatomy) -> bool:

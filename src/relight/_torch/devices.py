@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -25,6 +26,11 @@ def is_raw(tensor: torch.Tensor) -> bool:
 def address(tensor: torch.Tensor) -> int:
     """Returns where the tensor's first element is, or 0 on a device whose tensors have no address."""
     return 0 if tensor.is_xla else tensor.data_ptr()  # type: ignore[attr-defined]
+
+
+def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Returns the `address` of each. Training waits for this, so it runs no Python code for each if it needn't."""
+    return list(map(address if xla.is_imported() else torch.Tensor.data_ptr, tensors))
 
 
 def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -63,7 +69,10 @@ def inference_mode(enabled: bool) -> Iterator[None]:
 
 def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Returns each tensor's version counter, which most in-place changes raise. An inference tensor has none."""
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+    try:
+        return list(map(operator.attrgetter("_version"), tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
 def synchronize(devices: Iterable[torch.device]) -> None:

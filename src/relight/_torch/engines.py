@@ -21,14 +21,17 @@ _MARKS = {_PLACEHOLDER_MARK, "_hp_mapping"}  # The other stages link each parame
 
 def is_engine(value: Any) -> bool:
     """Whether `value` is an engine, or the optimizer that an engine has made."""
-    return any(cls.__name__ in _CLASSES for cls in type(value).__mro__)
+    return _is_class_of_engine(type(value))
+
+
+def _is_class_of_engine(cls: type) -> bool:
+    return any(base.__name__ in _CLASSES for base in cls.__mro__)
 
 
 def manages(anatomy: Anatomy) -> bool:
     """Whether a module is an engine, holds one, or has parameters that one trains."""
     # This runs at every save. Few parameters have attributes and few classes differ, so there is little to look at.
-    one_of_each_class = {type(module): module for _, module in anatomy.modules}
-    if any(map(is_engine, one_of_each_class.values())):
+    if any(map(_is_class_of_engine, anatomy.classes)):
         return True
     return any(not _MARKS.isdisjoint(vars(parameter)) for parameter in anatomy.parameters_with_attributes())
 

@@ -22,6 +22,9 @@ logger = logging.getLogger("relight")
 _STREAM_INTERFACE = ("Stream", "stream", "current_stream", "device", "synchronize")
 _PINNED_FOR_EVERY_DEVICE = 1  # cudaHostRegisterPortable
 _RELAXED = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+# torch hands out the same 32 CUDA streams of each priority in turn, and on one that is being captured, our copies would
+# become part of the graph. Graphs, NCCL and FSDP use other priorities than this.
+_OPTIONS_OF_STREAMS = {"cuda": {"priority": -2}}
 
 _side_streams: dict[torch.device, Any] = {}
 
@@ -36,8 +39,9 @@ def has_streams(device: torch.device) -> bool:
 def side_stream(device: torch.device) -> Any:
     """The one stream for our copies on a device. torch caches memory by stream, so new ones would each hold some."""
     if device not in _side_streams:
+        stream = torch.get_device_module(device).Stream(device, **_OPTIONS_OF_STREAMS.get(device.type, {}))
         # Threads that come here together have to leave with the same stream, and `setdefault` is atomic.
-        _side_streams.setdefault(device, torch.get_device_module(device).Stream(device))
+        _side_streams.setdefault(device, stream)
     return _side_streams[device]
 
 
@@ -117,7 +121,7 @@ def _lock(memory: memoryview, device: torch.device) -> bool:
         logger.warning("Could not pin %d bytes, so copies to and from %s will be slower.", len(memory), device)
         # CUDA reports the failure once more, at the next launch. This launch takes it, so that training's doesn't.
         with contextlib.suppress(RuntimeError):
-            torch.zeros(1, device=device)
+            torch.ones(1, device=device)  # Zeros might be set without a launch.
     return False
 
 

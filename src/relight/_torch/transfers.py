@@ -1,6 +1,7 @@
 """Copies between accelerators and host memory. They are queued on side streams, and waited for in bulk."""
 
 import contextlib
+import mmap
 import queue
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
@@ -139,7 +140,7 @@ class PinnedRing:
         self._devices = list(filter(streams.has_streams, devices))
         # With buffers to spare, a thread seldom gets one whose copies are still under way.
         count = threads + 2 * bool(self._devices)
-        size = round_up(size)
+        size = round_up(size, mmap.PAGESIZE)  # Each is pinned by itself, and no page can be pinned twice.
         memory = allocate(count * size)
         self._pins: dict[int, streams.Pin] = {}  # By the `id` of the buffer.
         self._free: queue.SimpleQueue[tuple[memoryview, streams.Mark]] = queue.SimpleQueue()

@@ -94,6 +94,11 @@ class Anatomy:
             if below:
                 stack += [(f"{prefix}{name}.", child) for name, child in reversed(below.items()) if child is not None]
 
+    @functools.cached_property
+    def classes(self) -> set[type]:
+        """The classes of `modules`, which are few."""
+        return {type(module) for _, module in self.modules}
+
     def clean(self, key: str) -> str:
         """Removes the wrappers' parts from a key of the model's state dict, or of that dict's `_metadata`."""
         if not self.wrappers:
@@ -119,6 +124,15 @@ class Anatomy:
             for name, parameter in module._parameters.items():
                 if parameter is not None:
                     yield prefix + name, parameter
+
+    def first_keys(self) -> dict[int, str]:
+        """Returns the first name of each parameter, by its `id`."""
+        keys: dict[int, str] = {}
+        for prefix, module in self.modules:
+            for name, parameter in module._parameters.items():
+                keys.setdefault(id(parameter), prefix + name)
+        keys.pop(id(None), None)
+        return keys
 
     def frozen(self) -> list[str]:
         """Returns the names of the parameters that need no gradient. Every save asks, so this makes no calls."""
@@ -165,14 +179,18 @@ class Anatomy:
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what `root.state_dict()` does. If no module has code of its own for that, it is far quicker."""
-        if self.wrappers:
-            return self.root.state_dict()
+        state = None if self.wrappers else self.plain_state_dict()
+        return self.root.state_dict() if state is None else state
+
+    def plain_state_dict(self) -> dict[str, Any] | None:
+        """Returns the state dict under clean keys, or None if any code of a module's or a wrapper's would change it."""
+        if any(map(_saves_itself, self.classes)) or not all(map(_adds_only_its_name, self.wrappers)):
+            return None
         state: Any = collections.OrderedDict()
         versions = state._metadata = {}
         for prefix, module in self.modules:
-            is_hooked = module._state_dict_hooks or module._state_dict_pre_hooks or "state_dict" in module.__dict__
-            if is_hooked or _saves_itself(type(module)):
-                return self.root.state_dict()
+            if module._state_dict_hooks or module._state_dict_pre_hooks or "state_dict" in module.__dict__:
+                return None
             versions[prefix[:-1]] = {"version": module._version}
             for name, parameter in module._parameters.items():
                 if parameter is not None:
@@ -263,6 +281,13 @@ def belongs_to_torch(function: Any) -> bool:
     function = getattr(function, "hook", function)  # torch wraps the hooks that are given their module.
     function = getattr(function, "func", function)  # It may be a `functools.partial`.
     return str(getattr(function, "__module__", "")).startswith("torch.")
+
+
+def _adds_only_its_name(wrapper: nn.Module) -> bool:
+    """Whether a wrapper's state dict is that of its one module under longer keys, as DDP's is."""
+    is_hooked = wrapper._state_dict_hooks or wrapper._state_dict_pre_hooks or "state_dict" in vars(wrapper)
+    holds_more = wrapper._parameters or wrapper._buffers or len(wrapper._modules) != 1
+    return not (is_hooked or holds_more or _saves_itself(type(wrapper)))
 
 
 @_for_each_class

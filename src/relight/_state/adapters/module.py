@@ -32,19 +32,24 @@ def matches(live: Any) -> bool:
 def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     anatomy = graph.anatomy(live)
     _reshard_if_nested(anatomy, path, graph)
+    module_checks.refuse_clashing_stages(anatomy, path)
+    class_name = type(unwrap(anatomy.root)).__qualname__
+    is_managed = engines.manages(anatomy)
+    if not (is_managed or isinstance(live, Trainable) or marks.in_use()):
+        # Most state dicts can be stored as they are, which spares a save a loop over thousands of keys.
+        state = anatomy.plain_state_dict()
+        if state and set(map(type, state.values())) == {torch.Tensor}:
+            return Node("module", class_name, Table(state), _facts(live, anatomy, state, path, graph))
     state = _raw_state_dict(anatomy)
     frozen = _frozen_keys(live)
     info = _facts(live, anatomy, state, path, graph)
-    module_checks.refuse_clashing_stages(anatomy, path)
     marked_shards.show_as_sharded(state, anatomy, path)
-    if engines.manages(anatomy):
+    if is_managed:
         stateful.warn_of_engine(path, graph)
         frozen |= engines.placeholders(anatomy)
-    # Most state dicts can be stored as they are, which spares a save a loop over thousands of keys.
-    has_only_plain_tensors = set(map(type, state.values())) == {torch.Tensor}
-    if anatomy.wrappers or frozen or not has_only_plain_tensors:
+    if anatomy.wrappers or frozen or set(map(type, state.values())) != {torch.Tensor}:
         state = _clean_state_dict(state, anatomy, frozen)
-    return Node("module", type(unwrap(anatomy.root)).__qualname__, Table(state), info)
+    return Node("module", class_name, Table(state), info)
 
 
 def plan_restore(live: Any, stored: Any, path: str, planner: Planner) -> Action:

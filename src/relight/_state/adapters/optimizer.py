@@ -10,23 +10,14 @@ from relight._source.stored_tensors import StoredTensor
 from relight._state import held_values, loaded_classes, parameter_flags, read_back, strides
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import added_groups, flat_optimizer, hyperparameters, optimizer_attributes, stateful
+from relight._state.adapters.optimizer_keys import keyed
 from relight._state.adapters.optimizer_scalars import scalar_device
 from relight._state.adapters.optimizer_shapes import problem_with_state
-from relight._state.adapters.optimizer_slots import (
-    Key,
-    NewKey,
-    OptionalKey,
-    ParameterSlot,
-    SlotMatcher,
-    slots_of,
-    sole_module,
-)
+from relight._state.adapters.optimizer_slots import Key, NewKey, OptionalKey, ParameterSlot, SlotMatcher, slots_of
 from relight._state.component_graph import ComponentGraph
-from relight._state.marked_shards import marked_state
 from relight._state.tensor_tables import Roster, Table
 from relight._state.thunks import Action, Thunk, do_nothing, given
 from relight._torch import engines, marks, optimizers
-from relight._torch.fsdp1 import Segment
 
 
 def matches(live: Any) -> bool:
@@ -41,42 +32,13 @@ def capture(live: Any, path: str, graph: ComponentGraph) -> Node:
     raw = optimizers.state_dict(optimizer)
     if not _mirrors_groups(raw, optimizer):
         return stateful.capture(live, path, graph)
-    slots = slots_of(optimizer.param_groups, graph)
-    owner = sole_module(slots)
+    owner, keys_by_group, parameters, shapes, state, places = keyed(optimizer, raw, path, graph)
     if owner is None and graph.is_saving and engines.steps(optimizer):  # An engine's master copies have no names.
         stateful.warn_of_engine(path, graph)
-    torch_ids = [torch_id for group in raw["param_groups"] for torch_id in group["params"]]
-    keys_by_group: list[list[Key]] = [[] for _ in raw["param_groups"]]
-    unclaimed = dict(raw["state"])
-    state = {}
-    shapes = {}
-    places = {}
-    may_have_marks = marks.in_use()
-    incomplete_states = {tensor.rpartition("/")[0] for tensor in graph.incomplete}
-    for number, slot in enumerate(slots):
-        key = slot.key(number, owner)
-        keys_by_group[slot.group].append(key)
-        shapes[key] = slot.shape
-        torch_id = torch_ids[slot.position]
-        unclaimed.pop(torch_id, None)
-        parameter_state = raw["state"].get(torch_id)
-        if may_have_marks and marks.of(slot.parameter):
-            is_incomplete = f"{path}/state/{key}" in incomplete_states
-            parameter_state, fits_only_here = marked_state(slot.parameter, parameter_state, is_incomplete)
-            if fits_only_here:
-                places[key] = marks.place_of(slot.parameter)
-        if parameter_state is None:
-            continue
-        if slot.segment:
-            parameter_state = _segment_state(parameter_state, slot.segment, slot.parameter)
-        state[key] = parameter_state
-    # Some optimizers keep state that is no parameter's under keys of their own.
-    state |= {key: value for key, value in unclaimed.items() if not isinstance(key, int)}
     groups = [
         held_values.without_code(group | {"params": None}) | {"params": Roster(keys)}
         for group, keys in zip(raw["param_groups"], keys_by_group, strict=True)
     ]
-    parameters = [slot.parameter for slot in slots]
     parameter_of = dict(zip(shapes, parameters, strict=False))
     info: dict[str, Any] = {
         "module": owner,
@@ -352,19 +314,6 @@ def _flat_target(live: Any, flat_parameter: torch.Tensor, dtype: torch.dtype) ->
     if isinstance(live, torch.Tensor) and live.dtype == dtype and live.shape == flat_parameter.shape:
         return live
     return torch.zeros_like(flat_parameter.detach(), dtype=dtype)
-
-
-def _segment_state(state: dict[Any, Any], segment: Segment, flat_parameter: torch.Tensor) -> dict[Any, Any]:
-    """One original parameter's part of the state of a flat parameter."""
-    part = dict(state)
-    for name, value in state.items():
-        if not isinstance(value, torch.Tensor):
-            continue
-        if value.shape == flat_parameter.shape:
-            part[name] = segment.view(value)
-        else:  # Each part gets its own `step`, or they would be stored as tied.
-            part[name] = value.clone()
-    return part
 
 
 def _class_name(optimizer: torch.optim.Optimizer) -> str:

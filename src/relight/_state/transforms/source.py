@@ -9,6 +9,7 @@ from relight._base.boxes import Box
 from relight._base.errors import StateMismatchError
 from relight._base.text import shorten
 from relight._base.tree import Node, children, empty_like, walk
+from relight._ranks.host_links import HostLinks
 from relight._source import recipes
 from relight._source.derived_tensors import fill_derived, original_part
 from relight._source.metadata import Origin
@@ -119,6 +120,9 @@ class TransformedSource(Source):
 
     def fill(self, requests: Sequence[Request]) -> None:
         fill_derived(requests, self._source.fill)
+
+    def share_reads(self, links: HostLinks | None) -> None:
+        self._source.share_reads(links)
 
     def finish(self) -> None:
         self._source.finish()
