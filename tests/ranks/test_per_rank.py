@@ -168,6 +168,7 @@ def test_writing_is_shared_and_a_rank_reads_only_its_blocks(ranks, tmp_path):
         assert torch.equal(state["big"].to_local(), big.chunk(4)[dist.get_rank()])
         return sum(counts)
 
-    assert 16 * MIB <= max(ranks.run(4, job)) < 21 * MIB
+    read = ranks.run(4, job)  # A window that has blocks of two ranks is read by one of them.
+    assert 64 * MIB <= sum(read) < 65 * MIB and max(read) < 25 * MIB
     written = [sum(map(os.path.getsize, tmp_path.glob(f"*-{rank}-0.safetensors"))) // MIB for rank in range(4)]
     assert sorted(written) == [2, 3, 3, 64]
