@@ -89,6 +89,35 @@ def test_nodes_between_which_gloo_cant_connect_fetch_through_the_store(ranks, tm
     ranks.run(2, job)
 
 
+def test_after_a_node_is_replaced_the_first_step_is_saved_so_that_another_may_go(ranks, tmp_path):
+    def job():
+        rank, state = dist.get_rank(), {"w": torch.full((3,), float(dist.get_rank()))}
+        for step, lost in enumerate("010"):
+            with on_nodes(tmp_path / str(rank), state, every=100, copies=2) as checkpointer:
+                assert checkpointer.resume().step == step and state["w"][0] == rank
+                if step == 0:
+                    checkpointer.save(1)
+                else:
+                    assert checkpointer.maybe_save(step + 1) and not checkpointer.maybe_save(step + 2)
+            on_first(shutil.rmtree, tmp_path / lost)
+
+    ranks.run(2, job)
+
+
+def test_buffers_that_differ_travel_without_the_replicas_beside_them(ranks, tmp_path):
+    def job():
+        model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.BatchNorm1d(256))
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        wrapped(torch.full((4, 256), dist.get_rank() + 1.0))
+        with on_nodes(tmp_path / str(dist.get_rank()), {"model": wrapped}, copies=2) as checkpointer:
+            checkpointer.save(1)
+        return model[1].running_mean
+
+    means = ranks.run(2, job)
+    assert 0 < sum(path.stat().st_size for path in step_folder(tmp_path / "1", 1).glob("model-*-0-?.*")) < 20_000
+    assert torch.equal(relight.load(tmp_path / "1", rank=0)["model"]["1.running_mean"], means[0])
+
+
 def test_damage_is_made_up_for_by_the_next_copy_or_by_a_replica(ranks, tmp_path):
     def job():
         rank = dist.get_rank()

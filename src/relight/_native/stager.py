@@ -200,7 +200,8 @@ class Stager:
         if self._packing is None or self._packing.key != key:
             parts, apart = _own_parts(captured, layout, rank, leaders, later_leaders)
             on_host = all(device == "cpu" for *_, device in captured.leaves)
-            files = pack(captured, parts, frozen, file_size, apart)
+            differing = layout.differing if layout and any(leaders) else ()
+            files = pack(captured, parts, frozen, file_size, apart, differing)
             surplus = frozenset(file for file in files if parts[file.slots[0].part] in apart)
             self._packing = _Packing(key, parts, files, HealthCheck(captured, parts, files), on_host, surplus)
         return self._packing

@@ -364,7 +364,7 @@ class Checkpointer:
             self._saver.rehearse(state)
             resumed = resumer.resume(self._run, state, request, meeting)
 
-        report, source, _ = resumed
+        report, source = resumed.report, resumed.source
         self._history = resumer.history_after(resumed, labels.history_entry(state, report.step, self._world.size))
         report.notes.extend(self._saves.go_on_from(resumed, self._history, meeting))
         if self._probe:

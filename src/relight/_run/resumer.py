@@ -48,6 +48,7 @@ class Resumed(NamedTuple):
     report: Restored
     source: Source | None = None  # None in a new run
     is_fork: bool = False  # whether the source is another run's
+    lacks_copies: bool = False  # whether the newest checkpoint on the nodes has lost some with a node
 
 
 def resume(run: Run, state: MutableMapping[str, Any], request: ResumeRequest, meeting: Meeting) -> Resumed:
@@ -81,7 +82,7 @@ def history_after(resumed: Resumed, entry: dict[str, Any]) -> list[dict[str, Any
 
 def final_report(resumed: Resumed, config: Any, warns: bool) -> Restored:
     """Adds the changes in the config to the notes. It warns of those, and of a resume that isn't exact."""
-    report, source, _ = resumed
+    report, source = resumed.report, resumed.source
     changes = []
     if source and source.config is not None and config is not None:
         changes = list(labels.config_differences(source.config, config))
@@ -129,14 +130,17 @@ def _resume_own(run: Run, state: MutableMapping[str, Any], request: ResumeReques
                 continue
             conclude = functools.partial(_conclude, opened, found, candidate, open_source, request.step is not None)
             failed_copies = [sendable_text(problem) for problem in copies.problems()[:_NAMED_COPIES]]
-            notes += _adopt(run, opened, meeting.decide(failed_copies, conclude), meeting)
+            conclusion = msgspec.msgpack.decode(meeting.decide(failed_copies, conclude), type=_Conclusion)
+            notes += _adopt(run, opened, conclusion, meeting)
             path = copies.nearest_sound() or restored.path
-            return Resumed(dataclasses.replace(restored, path=path, notes=restored.notes + notes), source)
+            report = dataclasses.replace(restored, path=path, notes=restored.notes + notes)
+            return Resumed(report, source, lacks_copies=conclusion.lacks_copies)
 
     if problems:
         raise resume_candidates.all_corrupt(str(run), problems)
     afresh = meeting.ask_first(lambda: _conclude_afresh(opened, found, request.step, str(run)))
-    return Resumed(Restored(notes=_adopt(run, opened, afresh, meeting)))
+    conclusion = msgspec.msgpack.decode(afresh, type=_Conclusion)
+    return Resumed(Restored(notes=_adopt(run, opened, conclusion, meeting)))
 
 
 class _Conclusion(msgspec.Struct):
@@ -146,6 +150,7 @@ class _Conclusion(msgspec.Struct):
     failed_copies: list[str] = []  # Every rank warns of these.
     warnings: list[str] = []  # Rank 0 warns of these.
     notes: list[str] = []
+    lacks_copies: bool = False
 
 
 def _has_every_tensor(open_source: Callable[[], NativeSource]) -> bool:
@@ -176,10 +181,12 @@ def _conclude(
         if not root.alike:
             conclusion.warnings.append(_unknown_differences(lost, open_source().components))
     place = opened.folder_place
-    if bare := resume_candidates.nodes_without_copies(resumed, place, opened.sites[place].leaders):
+    on_nodes = next((each for each in found if each.attempt == conclusion.start.whole_on_nodes), resumed)
+    if bare := resume_candidates.nodes_without_copies(on_nodes, place, opened.sites[place].leaders):
+        conclusion.lacks_copies = True
         conclusion.notes.append(
-            f"step {resumed.step} has fewer copies than before, since the node of {name_ranks(bare)} has none of its "
-            "parts. Save soon, so that the run can lose another node"
+            f"step {on_nodes.step} has fewer copies than before, since the node of {name_ranks(bare)} has none of its "
+            "parts, so the next save is due at once"
         )
     if reason := resume_candidates.why_not_newest(found, resumed):
         text, is_grave = reason
@@ -203,9 +210,8 @@ def _conclude_afresh(opened: Opened, found: list[Candidate], step: int | None, w
     return msgspec.msgpack.encode(conclusion)
 
 
-def _adopt(run: Run, opened: Opened, encoded: bytes, meeting: Meeting) -> list[str]:
+def _adopt(run: Run, opened: Opened, conclusion: _Conclusion, meeting: Meeting) -> list[str]:
     """Collective. Has the run go on as rank 0 has concluded. Returns the notes for the report."""
-    conclusion = msgspec.msgpack.decode(encoded, type=_Conclusion)
     run.adopt(opened.newest, conclusion.start, meeting)
     passed_over = [
         f"Passed over a copy that is corrupt or can't be read, and is left in place: {problem}"

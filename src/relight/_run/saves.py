@@ -48,7 +48,7 @@ class Saves:
 
     def go_on_from(self, resumed: Resumed, history: Sequence[Mapping[str, Any]], meeting: Meeting) -> list[str]:
         """Collective. Counts steps and time from a resume. Returns notes for its report."""
-        report, source, is_fork = resumed
+        report, source, is_fork, lacks_copies = resumed
         step = report.step if source else None
         self._trigger.begin_votes(meeting)
         self._trigger.restart(step)
@@ -62,6 +62,8 @@ class Saves:
             self._trigger.note_backlog(saved_step, age)
         elif source and is_own:
             self._saver.link_to(source, self._world.rank)
+        if lacks_copies:  # Until the next save, the loss of one more node could be the loss of the whole run.
+            self._trigger.bring_forward()
         return self._snapshots.notes() if self._snapshots else []
 
     def wants_snapshot(self, step: int) -> bool:

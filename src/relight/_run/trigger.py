@@ -62,6 +62,11 @@ class Trigger:
         self._deadline -= max(seconds, 0.0)
         self._is_owed = any(self._step // multiple > saved_step // multiple for multiple in self._schedule.multiples)
 
+    def bring_forward(self) -> None:
+        """Makes a save due at the next step, unless the schedule leaves all saves to the script."""
+        schedule = self._schedule
+        self._is_owed = bool(schedule.multiples or schedule.functions or schedule.goes_by_clock)
+
     def begin_votes(self, meeting: Meeting) -> None:
         """Starts a new series of votes, under a key that only the ranks of `meeting` know."""
         self._vote = self._new_vote(meeting)
