@@ -324,3 +324,18 @@ def test_an_error_while_filling_says_that_the_state_is_partly_loaded(move):
 
     with pytest.raises(relight.StateMismatchError, match=r"(?s)KeyError.*partly loaded"):
         move(Fussy(), Fussy())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_saved_and_restored_with_its_optimizer(tmp_path):
+    def scripted():
+        model = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
+        return {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+
+    saved, live = scripted(), scripted()
+    saved["model"](torch.randn(4, 2)).square().sum().backward()
+    saved["optimizer"].step()
+    relight.save(saved, tmp_path)
+    relight.restore(live, tmp_path)
+    torch.testing.assert_close(live["model"].state_dict(), saved["model"].state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(live["optimizer"].state_dict(), saved["optimizer"].state_dict(), rtol=0, atol=0)

@@ -139,8 +139,8 @@ class Anatomy:
         return [
             prefix + name
             for prefix, module in self.modules
-            for name in module._parameters
-            if (parameter := module._parameters[name]) is not None and not parameter.requires_grad
+            for name, parameter in module._parameters.items()
+            if parameter is not None and not parameter.requires_grad
         ]
 
     def parameters_with_attributes(self) -> list[nn.Parameter]:
@@ -148,8 +148,8 @@ class Anatomy:
         return [
             parameter
             for _, module in self.modules
-            for name in module._parameters
-            if (parameter := module._parameters[name]) is not None and parameter.__dict__
+            for parameter in module._parameters.values()
+            if parameter is not None and parameter.__dict__
         ]
 
     def buffers(self, persistent: bool) -> Iterator[tuple[str, Tensor]]:
