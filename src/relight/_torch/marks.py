@@ -61,8 +61,8 @@ def add(tensor: torch.Tensor, mark: Mark) -> None:
     vars(tensor)[_ON_TENSOR] = tuple(mark)
     for module in list(_holders.values()):
         for table in (module._parameters, module._buffers):
-            for name in table:
-                if table[name] is tensor:
+            for name, held in table.items():
+                if held is tensor:
                     _on_registration(module, name, tensor)
 
 
@@ -118,7 +118,8 @@ def renew(anatomy: Anatomy, path: str) -> dict[str, torch.Tensor]:
     for prefix, module in anatomy.modules:
         kept = vars(module).get(_ON_MODULE, {})
         # FSDP1 turns a parameter into a plain attribute.
-        held = {name: vars(module).get(name) for name in kept} | module._parameters | module._buffers
+        held = {name: vars(module).get(name) for name in kept}
+        held.update([*module._parameters.items(), *module._buffers.items()])  # A scripted module's are no dicts.
         for name, tensor in held.items():
             if not isinstance(tensor, torch.Tensor):
                 continue
