@@ -2,14 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
-from support.manual import what_examples_assume
+from support.manual import code_of, what_examples_assume
 
 PROJECT = Path(__file__).parents[1]
 PAGES = sorted([*PROJECT.glob("*.md"), *PROJECT.glob("docs/*.md")])
-
-
-def code_of(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Resumed .*old.pt, but not exactly")

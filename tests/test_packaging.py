@@ -6,16 +6,18 @@ import venv
 from pathlib import Path
 
 import pytest
+from support.manual import code_of
 
 PROJECT = Path(__file__).parents[1]
 SCRIPT = """
-import sys, torch, relight
+import sys, relight
 assert relight.__file__.startswith(sys.prefix), relight.__file__
-state = {"weight": torch.zeros(2)}
-for expected in (0, 1):
-    with relight.Checkpointer("run", state) as checkpointer:
-        assert checkpointer.resume().step == expected
-        checkpointer.save(1)
+from manual import what_examples_assume
+for _ in ("a new run", "its resume"):
+    names = what_examples_assume()
+    exec(open("example.py").read(), names)
+    assert names["step"] == 20
+assert names["optimizer"].state_dict()["state"][0]["step"] == 20
 """
 
 
@@ -38,7 +40,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_it_saves_and_resumes_when_installed_outside_the_checkout(tmp_path, package):
+def test_the_readme_runs_when_it_is_installed_outside_the_checkout(tmp_path, package):
     shutil.copytree(PROJECT / "src", tmp_path / "source" / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(PROJECT / name, tmp_path / "source")
@@ -48,8 +50,10 @@ def test_it_saves_and_resumes_when_installed_outside_the_checkout(tmp_path, pack
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
     python, options = tmp_path / "env/bin/python", ["--no-deps", "--no-build-isolation", "--ignore-installed"]
     run(python, "-m", "pip", "install", *options, package(tmp_path / "source"), cwd=tmp_path)
+    shutil.copy(PROJECT / "tests/support/manual.py", tmp_path)
+    (tmp_path / "example.py").write_text("".join(code_of(PROJECT / "README.md")))
     run(python, "-c", SCRIPT, cwd=tmp_path)
-    assert "step-00000001" in run(tmp_path / "env/bin/relight", "ls", "run", "--json", cwd=tmp_path)
+    assert "step-00000020" in run(tmp_path / "env/bin/relight", "ls", "runs/gpt", "--json", cwd=tmp_path)
     assert (packages / "relight" / "py.typed").exists()
 
 

@@ -1,8 +1,14 @@
-"""The names that the examples in the manual and in docstrings may use without defining them."""
+"""The examples in the manual and in docstrings, and the names that they may use without defining them."""
+
+import re
 
 import torch
 
 import relight
+
+
+def code_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def what_examples_assume():
