@@ -279,6 +279,12 @@ def test_what_departed_nodes_have_mirrored_is_pruned_with_the_rest(ranks, tmp_pa
     ranks.run(3, job)
     assert steps(mirror) == [1, 3] and steps(mirror / "node-1") == [1]
     relight_says("verify", mirror)
+    with on_nodes(tmp_path / "reader", {"w": torch.ones(3)}, mirror=mirror, keep=1) as checkpointer:
+        with pytest.warns(match="saved by 3 ranks"):
+            checkpointer.resume()
+        checkpointer.record(3, {"accuracy": 0.5})
+    assert steps(mirror) == [1, 3]  # A start that has saved nothing prunes nothing.
+    assert relight.open(mirror).metrics == {"loss": 3.0, "accuracy": 0.5}
     train_on("one", [0.5])
     assert steps(mirror) == [4] and not list(mirror.glob("node-*/step-*"))
 

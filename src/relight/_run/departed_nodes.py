@@ -1,10 +1,11 @@
 """Prunes the folders that a mirror has for nodes which the job no longer has, as after it has shrunk."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from relight._api.checkpoint import Checkpoint
 from relight._base.errors import CheckpointError
-from relight._native import schema
+from relight._native import parts, schema
 from relight._native.commits import Commit, Scan
 from relight._run import retention
 from relight._run.place import Place
@@ -13,7 +14,7 @@ from relight._storage import Folder
 
 
 class DepartedNodes:
-    """Owns the list of what those nodes have left. Rank 0 has one, which only its `Mirror` calls.
+    """Owns the list of what those nodes have left. Rank 0's `Mirror` has one. Any thread may call `record`.
 
     Args:
         scans: Those of the mirror's folders, other than this node's own.
@@ -33,19 +34,30 @@ class DepartedNodes:
     def has_leftovers(self) -> bool:
         return bool(self._left)
 
+    def record(self, step: int, metrics: Mapping[str, float], view: RunView) -> bool:
+        """Adds `metrics` to their checkpoint of `step`, as any reader may. Returns whether they have one."""
+        joined = parts.find_step(self._mirror.child(schema.step_folder(step))) if self.has_leftovers else None
+        if joined is None or not view.stands(joined):
+            return False
+        Checkpoint(joined).record(metrics)
+        return True
+
     def prune(self, view: RunView, place: int, policies: Sequence[retention.Policy], kept: Collection[str]) -> None:
         """Deletes what the policies let go, unless it is `kept` or still in `place`, this node's folder there."""
         if not self.has_leftovers:
             return
         own = view.stored(place)
+        # Until this start has mirrored a checkpoint, an older one may be the only one that has all of its parts there.
+        if not any(commit.root.start == view.lineage.start and not commit.root.partial for commit in own):
+            return
         together = RunView.of([own, *self._left.values()], view.lineage)
         together.follow(view.lineage, view.incomplete)
-        unwanted = {commit.root.attempt for commit in retention.judge(together, ANYWHERE, policies).unwanted}
+        verdict = retention.judge(together, ANYWHERE, policies)
+        unwanted = {commit.root.attempt for commit in verdict.unwanted}
         unwanted.difference_update(kept, (commit.root.attempt for commit in own))
         for name, left in list(self._left.items()):
-            # What has been found decides whether to look, and a failure is tried again after the next copy.
             if any(commit.root.attempt in unwanted for commit in left):
-                with contextlib.suppress(CheckpointError):
+                with contextlib.suppress(CheckpointError):  # It is tried again after the next copy.
                     self._prune_folder(name, unwanted, view)
 
     def _prune_folder(self, name: str, unwanted: Collection[str], view: RunView) -> None:

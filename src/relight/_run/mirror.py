@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from relight._base.errors import (
     CheckpointError,
@@ -85,6 +85,10 @@ class Mirror:
     def look_after(self, departed: DepartedNodes) -> None:
         """After `open`, has their folders pruned along with this node's."""
         self._departed = departed
+
+    def record_for_departed(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Adds `metrics` to a step that only other jobs' nodes have mirrored. Returns whether there is one."""
+        return self._departed is not None and self._departed.record(step, metrics, self._view)
 
     def claim(self) -> None:
         """Locks the mirror, if it was away when the run resumed."""

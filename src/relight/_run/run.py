@@ -352,6 +352,8 @@ class Run:
                     self._mirror.claim()
                     copies.append((self._mirror.place, commit))
         if not copies:
+            if self._mirror and self._mirror.record_for_departed(step, metrics):
+                return
             if isinstance(found := commits.find_commit(self._place.folder_for(step, False)), commits.Unreadable):
                 raise found.error
             raise CheckpointNotFoundError(
