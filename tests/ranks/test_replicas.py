@@ -117,10 +117,11 @@ def test_parameters_that_differ_are_checked_for_nan_and_a_failed_comparison_free
 
 def test_a_parameter_that_was_unfrozen_after_ddp_was_built_is_no_replica(ranks, tmp_path):
     def job():
-        model = torch.nn.Linear(4, 4)
+        model = torch.nn.Linear(1, 4)  # The weight is as large as the bias, whose place it takes.
         model.weight.requires_grad_(False)
         state = {"model": torch.nn.parallel.DistributedDataParallel(model)}
         model.weight.requires_grad_(True)
+        model.bias.requires_grad_(False)
         model.weight.data.fill_(dist.get_rank())  # DDP would never average its gradient.
         relight.save(state, tmp_path)
         relight.restore(state, tmp_path)

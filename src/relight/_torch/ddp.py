@@ -42,11 +42,11 @@ def trusted_replicas(anatomy: Anatomy) -> Iterator[tuple[list[torch.Tensor], int
     """Yields, a wrapper's at a time, those of the `replicas` that a save needn't compare.
 
     DDP never averages a parameter that was unfrozen after it was built, and doesn't say which those are. So a wrapper
-    whose count has changed yields none.
+    that was built around any frozen parameter yields none.
     """
     for ddp in _averaging(anatomy):
-        trained = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
-        if _reduces_as_many(ddp, trained):
+        if _reduces_all(ddp):
+            trained = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
             yield trained, family_of(ddp.process_group)
 
 
@@ -55,13 +55,10 @@ def _averaging(anatomy: Anatomy) -> list[Any]:
     return [ddp for ddp in anatomy.wrapped_in(_CLASS) if not ddp._comm_hooks]
 
 
-def _reduces_as_many(ddp: Any, parameters: list[torch.Tensor]) -> bool:
-    """Whether DDP was built with this many parameters to train, of this many bytes."""
+def _reduces_all(ddp: Any) -> bool:
     if not hasattr(ddp, "reducer"):
         return False
-    logged = ddp._get_ddp_logging_data()
-    size = sum(parameter.nbytes for parameter in parameters)
-    return bool(logged["num_parameter_tensors"] == len(parameters) and logged["total_parameter_size_bytes"] == size)
+    return bool(ddp._get_ddp_logging_data()["num_parameter_tensors"] == len(ddp._module_parameters))
 
 
 def is_wrapped(anatomy: Anatomy) -> bool:
