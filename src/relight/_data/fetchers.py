@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.utils.data
 
+from relight._data.dataset_generators import DatasetGenerators
 from relight._data.generators import GLOBAL, derive_seed, seed_sample
 from relight._data.order import Cursor, RankShare
 from relight._data.order_sources import tell_epoch
@@ -84,13 +85,25 @@ class SeededFetcher(WorkerJob):
 class PlainFetcher(StatefulJob):
     """Reads batches for `resumable`, just as torch's loader would.
 
-    The dataset draws from whatever the global generators hold, so a worker's mark is their state. Outside a worker
-    the mark is empty, since the generators are the training loop's and are saved with the run.
+    The dataset draws from the global generators or from its own, so a worker's mark is the state of both. Outside a
+    worker the mark is empty, since the training loop shares those generators, and they are saved as it leaves them.
     """
 
+    def __init__(self, loader: torch.utils.data.DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self._own_generators = DatasetGenerators()
+        # Those that a new worker has before its first batch. A resume can't set any other.
+        self._restorable: set[str] | None = None
+
     def begin(self, task: Begin) -> None:
-        if self.in_worker and task.mark:
+        if not self.in_worker:
+            return
+        self._own_generators = DatasetGenerators(self.dataset, self.collate)
+        if self._restorable is None:
+            self._restorable = set(self._own_generators.live())
+        if task.mark:
             GLOBAL.set(task.mark["generators"])
+            self._own_generators.set(task.mark.get("dataset_generators", {}))
 
     def fetch(self, keys: Any) -> list[Any]:
         if not self.batched:
@@ -104,7 +117,11 @@ class PlainFetcher(StatefulJob):
     def mark(self) -> Mark:
         if not self.in_worker:
             return {}
-        return {"generators": GLOBAL.get()}
+        mark: Mark = {"generators": GLOBAL.get()}
+        if own := self._own_generators.get():
+            mark["dataset_generators"] = own
+            mark["made_late"] = sorted(set(own).difference(self._restorable or ()))
+        return mark
 
 
 def _has_getitems(dataset: Any) -> bool:

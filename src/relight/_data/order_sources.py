@@ -82,6 +82,11 @@ class OrderSources:
         """Whether any source, or the dataset, has `set_epoch`."""
         return bool(self._with_epoch)
 
+    @property
+    def have_state(self) -> bool:
+        """Whether any source has a generator or a `state_dict` of its own."""
+        return bool(self.generators.own or self._stateful)
+
     def set_epoch(self, epoch: int) -> None:
         for source in self._with_epoch:
             source.set_epoch(epoch)

@@ -33,7 +33,10 @@ class Rebuilt(Wrapper):
         self._reuses_workers = False
 
     def _place(self) -> dict[str, Any]:
-        return {**super()._place(), **self._workers_state()}
+        place = {**super()._place(), **self._workers_state()}
+        if own := self._dataset_generators.get():
+            place["dataset_generators"] = own
+        return place
 
     def _workers_state(self) -> dict[str, Any]:
         return {
@@ -57,15 +60,19 @@ class Rebuilt(Wrapper):
 
     def _check_workers_state(self, state: Mapping[str, Any]) -> None:
         check_marks(state["workers"])
+        generators = self._find_dataset_generators()
+        for mark in filter(None, state["workers"]["marks"]):
+            generators.check(mark.get("dataset_generators", {}))
         if state["seeds"]:
             check_state(self._seed_source(), state["seeds"])
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
         if self._is_stream:
             return stream_notes(state["workers"])
+        notes = self._notes_on_late_generators(state, [state["workers"]])
         if state["journal"]["gaps"]:
-            return [gaps_note("sampler")]
-        return []
+            notes.append(gaps_note("sampler"))
+        return notes
 
     def _abandon(self) -> None:
         self._workers.catch_up()
@@ -77,7 +84,11 @@ class Rebuilt(Wrapper):
         self._reuses_workers = has_started_workers and self._loader.persistent_workers
 
     def _open(self) -> Iterator[Any]:
+        self._dataset_generators = self._find_dataset_generators()
+        before_opening = self._dataset_generators.get()
         self._sources.open()
+        if self._position > 0:  # The dataset has been told its epoch again, at which it may seed its generator.
+            self._dataset_generators.set(before_opening)
         # A stream has no use for the keys, but needs the workers' seed that is drawn along with them.
         keys = self._generator_log.follow(self._draw_as_torch_does, skip=self._workers.taken)
         if self._is_stream:

@@ -72,15 +72,25 @@ class Replayed(Wrapper):
         self._loses_generators = len(taken_over) < len(persistent)
         # These start workers by themselves, which don't ignore preemption signals as those of our pools do.
         self._with_own_workers = [each for each in self._torch_loaders if each.num_workers and each not in taken_over]
+        # A replay draws from the dataset's own generators again, so it needs them as they were when the pass opened.
+        self._opened_with: dict[str, bytes] | None = None
 
     def _setup(self) -> dict[str, Any]:
         return {**super()._setup(), "the number of loaders with persistent workers": len(self._inner_loaders)}
 
     def _place(self) -> dict[str, Any]:
-        return {**super()._place(), "pools": [inner.replay_state() for inner in self._inner_loaders]}
+        place = {**super()._place(), "pools": [inner.replay_state() for inner in self._inner_loaders]}
+        own = self._opened_with
+        if own is None and self._position == 0:
+            own = self._dataset_generators.get()
+        if own:
+            place["dataset_generators"] = own
+        return place
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
         super()._go_to(state)
+        if self._position > 0:
+            self._opened_with = state.get("dataset_generators")
         for inner, stored in zip(self._inner_loaders, state["pools"], strict=True):
             inner.load_replay_state(stored)
 
@@ -95,11 +105,12 @@ class Replayed(Wrapper):
 
     def _rewind(self) -> None:
         super()._rewind()
+        self._opened_with = None
         for inner in self._inner_loaders:
             inner.close()
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
-        notes = []
+        notes = self._notes_on_late_generators(state, [pool["workers"] for pool in state["pools"]])
         if state["journal"]["gaps"] and not self._gaps_are_harmless():
             notes.append(gaps_note("loader"))
         if state["epoch"] > 0 and self._loses_generators:
@@ -120,6 +131,11 @@ class Replayed(Wrapper):
 
     def _open(self) -> Iterator[Any]:
         self._sources.open()
+        self._dataset_generators = self._find_dataset_generators()
+        if self._opened_with is None:
+            self._opened_with = self._dataset_generators.get()
+        else:
+            self._dataset_generators.set(self._opened_with)
         for inner in self._inner_loaders:
             inner.return_to_opening()
         log_replay(self._replayed_source(), self._position)

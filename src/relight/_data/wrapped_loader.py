@@ -1,12 +1,13 @@
 """What the two kinds of `resumable` loader, `Rebuilt` and `Replayed`, share."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
+from relight._data.dataset_generators import DatasetGenerators
 from relight._data.generator_log import GeneratorLog
 from relight._data.generators import check_state, read_state, write_state
 from relight._data.loader import Loader
@@ -35,6 +36,8 @@ class Wrapper(Loader):
         super().__init__(loader)
         self._dataset: Any = getattr(loader, "dataset", None)
         self._sources = OrderSources(loader, self._dataset)
+        # These are the training process's. Each worker's are in its mark.
+        self._dataset_generators = self._find_dataset_generators()
         self._generator_log = GeneratorLog(self._sources.generators, self._replayed_source(), of_keys=logs_keys)
         # Accelerate's loaders keep a real one inside, and claim to be torch's themselves, which fools `isinstance`.
         self._torch_loaders: list[torch.utils.data.DataLoader[Any]] = [
@@ -89,6 +92,23 @@ class Wrapper(Loader):
     def _is_map_style(self) -> bool:
         return isinstance(self._dataset, Sized) and not isinstance(self._dataset, IterableDataset)
 
+    def _find_dataset_generators(self) -> DatasetGenerators:
+        if isinstance(self._dataset, IterableDataset):  # A stream has a state of its own, or is read again.
+            return DatasetGenerators()
+        return DatasetGenerators(self._dataset, getattr(self._loader, "collate_fn", None))
+
+    def _notes_on_late_generators(self, state: Mapping[str, Any], pools: Iterable[Mapping[str, Any]]) -> list[str]:
+        """Names the stored generators that don't exist yet, here or in the workers whose states are `pools`."""
+        paths = set(state.get("dataset_generators", {})).difference(self._find_dataset_generators().live())
+        for workers in pools:
+            for mark in filter(None, workers["marks"]):
+                paths.update(mark.get("made_late", ()))
+        return [
+            f"the generator {path} is made only when it is first used, so it starts again; make it beforehand, or "
+            "draw from the global generators"
+            for path in sorted(paths)
+        ]
+
     def _place(self) -> dict[str, Any]:
         return {
             "parts": self._sources.state_dict(),
@@ -101,10 +121,13 @@ class Wrapper(Loader):
         self._sources.load_state_dict(state["parts"], opened=self._generator_log.calls > 0)
         for generator, stored in zip(self._sources.generators.own, state["generators"], strict=True):
             write_state(generator, stored)
+        self._dataset_generators = self._find_dataset_generators()
+        self._dataset_generators.set(state.get("dataset_generators", {}))
 
     def _check_generators(self, state: Mapping[str, Any]) -> None:
         for generator, stored in zip(self._sources.generators.own, state["generators"], strict=True):
             check_state(generator, stored)
+        self._find_dataset_generators().check(state.get("dataset_generators", {}))
         self._generator_log.check(state["journal"])
 
     def _must_wait_for_epoch(self, count: int) -> bool:
