@@ -72,11 +72,7 @@ def attach(trainer: T, **options: Any) -> T:
     strategy = trainer.strategy  # type: ignore[attr-defined]
     if _is_routed(strategy):
         raise ValueError("This trainer has been attached already. Attach it once, with all the options.")
-    plugin = strategy.checkpoint_io
-    if not isinstance(plugin, CheckpointIO):
-        if type(plugin).__name__ not in ("TorchCheckpointIO", "AsyncCheckpointIO"):
-            raise ValueError(f"attach would take the place of the plugin {type(plugin).__name__}. Leave one out.")
-        plugin = CheckpointIO()
+    plugin = _plugin_in_place_of(strategy.checkpoint_io)
     plugin._store = Store(Options(**vars(plugin._store.options) | options))
     strategy.checkpoint_io = plugin
     Attachment(trainer, plugin._store)
@@ -169,6 +165,24 @@ def load_from_checkpoint(
     buffer.seek(0)
     built: M = loadable.load_from_checkpoint(buffer, **kwargs | {"weights_only": False})
     return built
+
+
+def _plugin_in_place_of(plugin: Any) -> CheckpointIO:
+    """Returns the plugin for an attached trainer. It raises if the script's own code would no longer be called."""
+    name = type(plugin).__name__
+    if name == "AsyncCheckpointIO":
+        return _plugin_in_place_of(plugin.checkpoint_io)
+    if plugin is None or name == "TorchCheckpointIO":
+        return CheckpointIO()
+    bypassed = ("save_checkpoint", "load_checkpoint")
+    if isinstance(plugin, CheckpointIO) and all(
+        getattr(type(plugin), method) is getattr(CheckpointIO, method) for method in bypassed
+    ):
+        return plugin
+    raise ValueError(
+        f"attach saves and loads by itself, so the plugin {name} would never be called. Leave one of the two out. "
+        "To change what is stored, use the module's on_save_checkpoint and on_load_checkpoint."
+    )
 
 
 def _register_as_plugin() -> None:

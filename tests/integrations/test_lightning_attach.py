@@ -68,6 +68,15 @@ def test_resume_is_exact_with_persistent_workers(tmp_path):
     assert lit.inexact_resumes(tmp_path, lambda f: [keep_all(f, every_n_train_steps=2)], every=2, **options) == []
 
 
+def test_resume_is_exact_with_a_validation_sampler_that_has_a_generator(tmp_path):
+    def val():
+        sampler = torch.utils.data.RandomSampler(range(6), generator=torch.Generator().manual_seed(3))
+        return torch.utils.data.DataLoader(lit.Samples(6), 2, sampler=sampler)
+
+    options = lit.validation() | {"val": val, "train": lambda: lit.shuffled(4)}
+    assert lit.inexact_resumes(tmp_path, lambda folder: [keep_all(folder)], every=2, **options) == []
+
+
 class Hooked(lit.Model):
     """Changes its weights in the hooks that come after `ModelCheckpoint`'s, and keeps things that it doesn't save."""
 
@@ -259,6 +268,10 @@ def test_attach_refuses_what_it_cannot_honour():
         def save_checkpoint(self, *arguments, **options):
             pass
 
+    class Own(relight.lightning.CheckpointIO):
+        def save_checkpoint(self, *arguments, **options):
+            pass
+
     attach, trainer = relight.lightning.attach, pl.Trainer(**lit.QUIET)
     for name in ("memory", "copies"):
         with pytest.raises(ValueError, match=name):
@@ -269,6 +282,9 @@ def test_attach_refuses_what_it_cannot_honour():
         attach(lit.Model())
     with pytest.raises(relight.UnsupportedValueError, match="Elsewhere"):
         attach(pl.Trainer(strategy=Elsewhere(), **lit.QUIET))
+    for plugin in (Own(), pl.plugins.AsyncCheckpointIO(Own())):
+        with pytest.raises(ValueError, match="Own would never be called"):
+            attach(pl.Trainer(plugins=[plugin], **lit.QUIET))
     assert attach(trainer) is trainer
     assert isinstance(pickle.loads(pickle.dumps(trainer)).strategy.checkpoint_io, relight.lightning.CheckpointIO)
     with pytest.raises(ValueError, match="already"):

@@ -338,3 +338,23 @@ def test_trainer_that_starts_its_own_ranks_resumes_exactly(tmp_path):
 
     run(tmp_path / "broken", max_steps=2)
     assert are_equal(run(tmp_path / "broken"), run(tmp_path / "unbroken"))
+
+
+@only_at_full_size
+@pytest.mark.parametrize("failing", [0, 1])
+def test_error_on_one_rank_is_raised_once_rank_0_has_saved_what_it_can(ranks, tmp_path, failing):
+    """The other rank is then inside a collective of DDP's, and takes no part in the save."""
+
+    def fail(trainer, *_):
+        if trainer.global_rank == failing and trainer.global_step == 3:
+            raise ZeroDivisionError
+
+    def fit_on_two(*callbacks):
+        saver = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=2, save_last=True, save_on_exception=True)
+        options = {"strategy": "ddp", "devices": 2, "train": lambda: shuffled(20), "max_epochs": 1}
+        fit([*callbacks, saver], attach={"timeout": 5}, **options)
+
+    with pytest.raises(ZeroDivisionError):
+        ranks.run(2, lambda: fit_on_two(pl.callbacks.LambdaCallback(on_before_backward=fail)))
+    assert relight.open(tmp_path / "last.ckpt").step == 2
+    assert (tmp_path / "epoch=0-step=3.ckpt" / "checkpoint.json").exists() == (failing == 0)

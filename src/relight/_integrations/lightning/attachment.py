@@ -109,10 +109,19 @@ class Attachment:
     def _save(
         self, _original: Method, checkpoint: Mapping[str, Any], filepath: Location, storage_options: Any = None
     ) -> None:
-        strategy = self._trainer.strategy
-        world = self._ranks_that_save()
-        if world is None:
+        world = self._store.world(self._trainer.strategy)
+        error = self._error_that_others_lack(world)
+        if error is None:
+            self._save_on(world, checkpoint, filepath, storage_options)
             return
+        if world.rank == 0:  # It saves alone, as in Lightning.
+            self._save_on(World(collective=False), checkpoint, filepath, storage_options)
+        self._store.close()
+        # Lightning would now wait at a barrier that the other ranks never reach, and the job would hang.
+        raise error
+
+    def _save_on(self, world: World, checkpoint: Mapping[str, Any], filepath: Location, storage_options: Any) -> None:
+        strategy = self._trainer.strategy
         # A name may hold a metric that differs between ranks, and Lightning goes by rank 0's.
         with world.meet("name a checkpoint") as meeting:
             path = meeting.ask_first(lambda: os.fspath(filepath))
@@ -131,18 +140,17 @@ class Attachment:
         self._store.wait_snapshot()
         return original()
 
-    def _ranks_that_save(self) -> World | None:
-        """All ranks, unless an error has brought only some here. Then rank 0 saves alone, as in Lightning."""
+    def _error_that_others_lack(self, world: World) -> BaseException | None:
+        """Returns the error that has led to this save, unless it has brought every rank here."""
         trainer = self._trainer
-        world = self._store.world(trainer.strategy)
-        is_handling_error = trainer.interrupted and sys.exc_info()[1] is not None
-        if not is_handling_error or sharded.is_sharded(trainer.strategy):
-            return world
+        error = sys.exc_info()[1]
+        if error is None or not trainer.interrupted or sharded.is_sharded(trainer.strategy):
+            return None
         try:
             World(timeout=min(world.timeout, _SECONDS_FOR_OTHERS_TO_FAIL), collective=world.size > 1).meet("fail")
         except RankError:
-            return World(collective=False) if world.rank == 0 else None
-        return world
+            return error
+        return None
 
     def _put_off_last(self, original: Method, state_fn: Any, ckpt_path: Location | None, **options: Any) -> Any:
         """Leaves "last" as it is, because only later are the ranks connected and the callbacks' folders known."""

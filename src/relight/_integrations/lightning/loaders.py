@@ -14,9 +14,10 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from relight._base.errors import StateMismatchError
+from relight._data.dataset_generators import DatasetGenerators
 from relight._data.generators import GLOBAL
 from relight._data.loader import Loader
-from relight._data.order_sources import has_state
+from relight._data.order_sources import OrderSources, has_state
 from relight._data.resumable import resumable
 from relight._integrations.lightning.overrides import Method, override
 from relight._state.adapters import third_party_loaders
@@ -221,7 +222,8 @@ class _LoopData:
 class ValidationData(_LoopData):
     """Follows those validation loaders that carry something from one pass to the next.
 
-    Persistent workers do, and so does the fact that they have been started: the pass that starts them draws a seed.
+    Generators and samplers with state do, and so do persistent workers. Even the fact that those have been started
+    counts, since the pass that starts them draws a seed.
     """
 
     _RELOAD_EPOCH = "_last_val_dl_reload_epoch"
@@ -319,9 +321,10 @@ class TrainingData(_LoopData):
 
 
 def _carries_state(loader: Any) -> bool:
-    if isinstance(loader, DataLoader):
-        return loader.persistent_workers or loader.generator is not None
-    return isinstance(loader, Loader)
+    if not isinstance(loader, DataLoader):
+        return isinstance(loader, Loader)
+    has_generators = bool(DatasetGenerators(loader.dataset, loader.collate_fn).live())
+    return loader.persistent_workers or has_generators or OrderSources(loader).have_state
 
 
 @functools.cache
