@@ -110,6 +110,18 @@ def test_callbacks_that_have_a_state_dict_or_draw_in_on_save_go_on_exactly():
     assert torch.equal(resumed.mean, unbroken.mean)
 
 
+def test_what_on_epoch_begin_does_counts_once_when_an_epoch_is_resumed():
+    class Shrink(transformers.TrainerCallback):
+        def on_epoch_begin(self, *_, model, optimizer, lr_scheduler, **__):
+            model.transformer.ln_f.weight.data *= 0.9
+            optimizer.param_groups[0]["eps"] *= 10
+            lr_scheduler.base_lrs[0] *= 0.5
+
+    expected = trained(new_trainer("stock", callbacks=[Shrink()], max_steps=3, save_strategy="no"))
+    crash_after(1, "run", {}, [Shrink()], max_steps=3)
+    assert torch.equal(trained(new_trainer("run", {}, callbacks=[Shrink()], max_steps=3), True), expected)
+
+
 def test_early_stopping_and_the_best_model_survive_the_loss_of_output_dir():
     def stopping(folder, attach, *more):
         callbacks = [transformers.EarlyStoppingCallback(3), *more]

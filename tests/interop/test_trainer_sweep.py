@@ -4,6 +4,7 @@ import gc
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,27 @@ class Pause(transformers.TrainerCallback):
         control.should_training_stop = state.global_step == 3
 
 
+class Masking(transformers.Trainer):
+    def __init__(self, *arguments, **options):
+        tokenizer = trainers.new_tokenizer()
+        tokenizer.mask_token = "w2"
+        collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.5, seed=3)
+        super().__init__(*arguments, data_collator=collator, **options)
+
+
+class Reseeded(Samples):
+    def __init__(self):
+        super().__init__(augment=False)
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.generator = torch.Generator().manual_seed(epoch)
+
+    def __getitem__(self, index):
+        return super().__getitem__(index) | {"labels": torch.randint(16, (6,), generator=self.generator)}
+
+
+EVALUATION = {"eval_strategy": "steps", "eval_steps": 2}
 PERSISTENT = {"dataloader_num_workers": 1, "dataloader_persistent_workers": True}
 SETUPS = {
     "an unseeded sampler": lambda: {"accelerator_config": {"use_seedable_sampler": False}},
@@ -56,6 +78,9 @@ SETUPS = {
     "that stream, with workers": lambda: {"data": hub_stream(), "dataloader_num_workers": 2},
     "a stream, with persistent workers": lambda: {"data": hub_stream(), **PERSISTENT},
     "persistent workers": lambda: PERSISTENT,
+    "persistent workers that evaluate": lambda: PERSISTENT | EVALUATION,
+    "a seeded collator, which evaluates too": lambda: {"cls": Masking, **EVALUATION},
+    "a dataset that seeds itself for each epoch": lambda: {"data": Reseeded()},
     "relight's loader": lambda: {"cls": OwnLoader},
     "torch's loader": lambda: {"cls": TorchLoader},
     "an epoch that a callback ends": lambda: {"more": [ShortEpochs()]},
@@ -82,6 +107,20 @@ def test_a_broken_run_ends_as_stock_trainers_unbroken_one(name):
         with pytest.raises(Crashed):
             make("run", {}, Crash(step)).train(True)
     assert torch.equal(trained(make("run", {}), True), expected)
+
+
+@pytest.mark.parametrize("arguments", [{"dataloader_num_workers": 1}, {"data": trainers.Stream()}])
+def test_a_collators_generator_that_cannot_be_restored_is_reported(arguments):
+    arguments = arguments | {"lr_scheduler_type": "constant"}
+    new_trainer("run", {}, cls=Masking, max_steps=1, **arguments).train()
+    with pytest.warns(relight.CheckpointWarning, match="not exactly.*generator"):
+        new_trainer("run", {}, cls=Masking, max_steps=2, **arguments).train(True)
+
+
+def test_a_trainer_may_run_on_another_thread():
+    with ThreadPoolExecutor() as pool:
+        pool.submit(new_trainer("run", {}, max_steps=1).train).result()
+    assert relight.open("run").step == 1
 
 
 def test_an_epoch_that_persistent_workers_may_never_have_heard_of_is_reported():

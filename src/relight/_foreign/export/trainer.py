@@ -68,6 +68,7 @@ def _trainer_state(conversion: Conversion) -> dict[str, Any]:
     if isinstance(state, dict) and list(state) == ["json"]:
         state = json.loads(state["json"])
         conversion.parts.pop("progress", None)  # Trainer works that out from the step.
+        conversion.parts.pop("evaluation", None)  # Trainer makes its evaluation loaders anew.
         callbacks = conversion.take("callbacks") or {}
         lost = [name for name, each in callbacks.items() if "state_dict" in each]
         conversion.note("Left out, since Trainer doesn't restore the state_dict of callbacks", lost)

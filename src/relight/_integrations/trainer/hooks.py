@@ -13,6 +13,7 @@ from transformers import Trainer
 
 from relight._base.errors import CheckpointWarning, UnsupportedValueError
 from relight._integrations.trainer.batches import EpochBatches
+from relight._integrations.trainer.evaluation_loaders import EvaluationLoaders
 
 _OLDEST = "5.3"
 # Each method, with the parameters that are passed to it by name.
@@ -91,6 +92,7 @@ class _Outer:
     """The overrides that come before those of Trainer's subclasses."""
 
     _relight_open: OpenSession
+    _relight_evaluation: EvaluationLoaders
     _relight_session: Listener | None = None
     _relight_loader: Any = None
     _relight_prepared: Any = None
@@ -146,6 +148,13 @@ class _Outer:
             return dataloader
         return _after_outer(self).get_resumed_dataloader(dataloader, num_batches)
 
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        loader = _after_outer(self).get_eval_dataloader(*args, **kwargs)
+        for name, kept in getattr(self, "_eval_dataloaders", {}).items():
+            if kept is loader and not _has_started_workers(loader):
+                return self._relight_evaluation.follow(name, loader)
+        return loader
+
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if checkpoint:
             _after_outer(self)._load_rng_state(checkpoint)
@@ -187,7 +196,13 @@ def install(trainer: Any, open_session: OpenSession) -> None:
     _require_names()
     if not isinstance(trainer, _Outer):
         trainer.__class__ = _with_hooks(trainer.__class__)
+        trainer._relight_evaluation = EvaluationLoaders()
     trainer._relight_open = open_session
+
+
+def evaluation_loaders(trainer: Any) -> EvaluationLoaders:
+    loaders: EvaluationLoaders = trainer._relight_evaluation
+    return loaders
 
 
 def save_checkpoint(trainer: Any) -> None:
@@ -263,6 +278,11 @@ def set_unlogged_loss(trainer: Any, loss: torch.Tensor, last_logged: int) -> Non
     trainer._tr_loss.copy_(loss)
     trainer._total_loss_scalar = -loss.item()  # `train()` reports the loss of its own steps only.
     trainer._globalstep_last_logged = last_logged
+
+
+def _has_started_workers(loader: Any) -> bool:
+    """Whether torch itself runs the loader's workers. Then the script evaluated before `attach`, as it will again."""
+    return getattr(getattr(loader, "base_dataloader", loader), "_iterator", None) is not None
 
 
 def _after_outer(trainer: _Outer) -> Any:

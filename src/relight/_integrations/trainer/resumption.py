@@ -4,10 +4,14 @@ import json
 import logging
 import tempfile
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch.utils.data import IterableDataset
+
 from relight._api.registration import trainable
+from relight._api.restore import restore
 from relight._base.errors import CheckpointWarning, StateMismatchError
 from relight._data.loader import Loader
 from relight._foreign.component_names import dig
@@ -25,7 +29,7 @@ from relight._state.restorer import PARTLY_LOADED
 
 logger = logging.getLogger("relight")
 
-_PLACE = ("loader", "progress")
+_PLACE = ("loader", "evaluation", "progress")
 
 
 class Resumed(NamedTuple):
@@ -60,7 +64,10 @@ class Resumption:
         self._state = state
         self._output = output
         self._text = TrainerStateText(trainer)
+        self._report = Restored()
         self.original_loader = loop.loader
+        if _is_seeded(trainer.data_collator) and not trainer.args.dataloader_num_workers:
+            _make_generator(trainer.data_collator)
         self.loader = with_place(loop.loader)
         self.progress = LoopProgress(trainer.args.gradient_accumulation_steps)
         self.callbacks = CallbackStates(trainer)
@@ -76,13 +83,20 @@ class Resumption:
             if self._run.rank != 0:  # The ranks' logs differ in their timings, and Trainer keeps rank 0's.
                 del self._state[TRAINER_STATE]
 
+    def restore_weights_again(self, options: Mapping[str, Any]) -> None:
+        """Reads the resumed weights once more, or warns if the ranks may have no one folder that holds them."""
+        if options.get("memory") is not None or self._trainer.args.save_on_each_node:
+            self._warn(self._report, "on_epoch_begin was called again for this epoch, and has changed the weights")
+        else:
+            restore({"model": self.model}, str(self._report.path), storage_options=options.get("storage_options"))
+
     def _resume(self, start: Start) -> Resumed:
         if not start.resumes:
             return Resumed(Position(0, 0))
         model_only = self._trainer.args.save_only_model if start.model_only is None else start.model_only
         at_outset = self.loader.state_dict()
         # This also makes the run ours to write, so it comes first even where stock Trainer's checkpoint will count.
-        report = self._restore(start, model_only)
+        report = self._report = self._restore(start, model_only)
         is_stock_later = start.stock_step is None or report.path is None or start.stock_step > report.step
         if start.stock and is_stock_later:
             self.loader.load_state_dict(at_outset)
@@ -105,6 +119,8 @@ class Resumption:
         elif "progress" in self._state:
             if self.progress.has_gradients:
                 self._warn(report, "the epoch had ended in the middle of an update")
+            if _is_seeded(self._trainer.data_collator) and isinstance(self._trainer.train_dataset, IterableDataset):
+                self._warn(report, "with a stream, the collator's own generator isn't stored. Leave out its seed")
             if self.loader.epoch > 0 and _may_have_stale_epoch(self.original_loader):
                 self._warn(
                     report,
@@ -139,6 +155,8 @@ class Resumption:
         if not model_only:
             state |= {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler}
             state |= {"loader": self.loader, "progress": self.progress, "callbacks": self.callbacks}
+            if trainer.args.dataloader_persistent_workers:
+                state["evaluation"] = hooks.evaluation_loaders(trainer)
             if getattr(trainer.accelerator, "scaler", None) is not None:
                 state["scaler"] = trainer.accelerator.scaler
         self._state.clear()
@@ -205,6 +223,17 @@ class Resumption:
     def _warn(self, report: Restored, reason: str) -> None:
         if self._run.rank == 0:
             warnings.warn(f"Resumed {report.path}, but not exactly: {reason}", CheckpointWarning, stacklevel=1)
+
+
+def _is_seeded(collator: Any) -> bool:
+    """Whether it is one of the masking collators of transformers, with a seed and so a generator of its own."""
+    return hasattr(collator, "create_rng") and bool(getattr(collator, "seed", None))
+
+
+def _make_generator(collator: Any) -> None:
+    """Does now what the collator would at its first batch, so that a restore finds the generator."""
+    if collator.generator is None:
+        collator.create_rng()
 
 
 def _may_have_stale_epoch(loader: Any) -> bool:

@@ -1,6 +1,7 @@
 """One `train()` call of a Trainer that relight is attached to."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +16,7 @@ from relight._integrations.trainer import hooks, start, stock_folders
 from relight._integrations.trainer.batches import EpochBatches
 from relight._integrations.trainer.hooks import Loop, Position
 from relight._integrations.trainer.output_folder import OutputFolder
+from relight._integrations.trainer.repeated_epoch_begin import BeforeRepeat
 from relight._integrations.trainer.resumption import Resumed, Resumption
 from relight._integrations.trainer.start import Start
 from relight._integrations.trainer.trainer_run import TrainerRun
@@ -49,6 +51,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._start: Start | None = None
         self._resumed = Resumed(Position(0, 0))
         self._generators: dict[str, Any] = {}  # as they were restored
+        self._before_repeat: BeforeRepeat | None = None
         self._batches: EpochBatches | None = None
         self._is_in_update = False
         self._has_begun = False
@@ -193,6 +196,9 @@ class Session(TrainerCallback):  # type: ignore[misc]
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if self._resumed.position.batches == 0:
             self._catch_up()
+        elif self.is_catching_up:
+            others = [each for each in self._trainer.callback_handler.callbacks if each is not self]
+            self._before_repeat = BeforeRepeat(self._trainer, others)
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._is_in_update = True
@@ -214,6 +220,9 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._output = OutputFolder(self._trainer)
         model = self._output.model
         config = getattr(model, "config", None)
+        options = self._options | {"on_commit": self._committed}
+        if threading.current_thread() is not threading.main_thread():  # Only that one can handle signals.
+            options["signals"] = ()
         self._run = TrainerRun(
             args.output_dir,
             self._state,
@@ -222,7 +231,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
             config=config if is_model_config(config) else None,
             files=self._output.settings,
             each_node=args.save_on_each_node,
-            **self._options | {"on_commit": self._committed},
+            **options,
         )
         self._open_run.enter_context(self._run)
         if folder := self._run.folder_of_check:
@@ -259,12 +268,22 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._parts.callbacks.hand_over()
         if self.is_catching_up:
             self.is_catching_up = False
+            self._undo_repeat()
             if self._resumed.has_place:
                 hooks.set_unlogged_loss(self._trainer, self._parts.progress.loss, self._parts.progress.last_logged)
             self._output.mend(self._trainer.state.global_step)
             generators.restore(self._generators)
             if self._resumed.is_due and self._trainer.state.global_step not in self._output.rotation:
                 self._save_again()
+
+    def _undo_repeat(self) -> None:
+        """Collective. Undoes what a second `on_epoch_begin` for the same epoch has done to the restored state."""
+        before, self._before_repeat = self._before_repeat, None
+        if before is None:
+            return
+        before.put_back_settings()
+        if self._run.on_any_rank(before.have_weights_changed()):
+            self._parts.restore_weights_again(self._options)
 
     def _save_again(self) -> None:
         """Makes up for a save of which a kill has left only the snapshot in memory."""

@@ -46,15 +46,18 @@ class ShardedLoader(Loader):
         return {**self._inner._setup(), "kind": "Accelerate's sharded loader"}
 
     def _place(self) -> dict[str, Any]:
-        return self._before_last_batch or self._mark()
+        # An evaluation may have drawn from the collator's generator since the last batch was made.
+        return (self._before_last_batch or self._mark()) | {"dataset_generators": self._inner._dataset_generators.get()}
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
         self._inner._take_place(state["inner"], refilled=False)
+        self._inner._dataset_generators.set(state["dataset_generators"])
         if self._position > 0:
-            self._before_last_batch = {"inner": state["inner"], "generators": state["generators"]}
+            self._before_last_batch = {key: state[key] for key in ("inner", "generators", "dataset_generators")}
 
     def _check_generators(self, state: Mapping[str, Any]) -> None:
         self._inner._check_generators(state["inner"])
+        self._inner._dataset_generators.check(state["dataset_generators"])
         GLOBAL.check(state["generators"])
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
@@ -88,6 +91,7 @@ class ShardedLoader(Loader):
                 with GLOBAL.borrowed():
                     GLOBAL.set(restored["generators"])
                     batch = next(batches)
+                self._inner._dataset_generators.set(restored["dataset_generators"])
                 yield batch
             while True:
                 self._before_last_batch = self._mark()
