@@ -6,6 +6,7 @@ them in an ordinary optimizer inside it.
 
 import collections
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -82,6 +83,11 @@ def has_foreign_loading(optimizer: Any) -> bool:
         return True
     tables = [f"_optimizer_{name}_hooks" for name in ("state_dict_post", "load_state_dict_pre", "load_state_dict_post")]
     return any(getattr(optimizer, table, None) for table in tables)
+
+
+def copy_settings(group: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of a parameter group without its parameters."""
+    return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
 
 
 def set_setting(group: dict[str, Any], name: str, value: Any) -> None:

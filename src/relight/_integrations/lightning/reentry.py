@@ -6,7 +6,6 @@ interrupted epoch, with what had already been done muted, and then lets the loop
 """
 
 import contextlib
-import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,6 +20,7 @@ from relight._integrations.lightning.overrides import Method, is_a, lightning_mo
 from relight._ranks.world import World
 from relight._state.component_graph import ComponentGraph
 from relight._torch import ddp, generators
+from relight._torch.optimizers import copy_settings
 from relight._torch.sharding import local_part
 
 _BEFORE_THE_EPOCH = (bookmarks.BETWEEN_EPOCHS, hooks.EPOCH_START)
@@ -279,11 +279,7 @@ def _take_back(progress: Any, stage: str) -> None:
 @contextlib.contextmanager
 def _keeping_hyperparameters(trainer: Any) -> Iterator[None]:
     """Keeps the optimizers' settings over a reload, since `on_train_start` is where scripts change them on a resume."""
-
-    def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
-        return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
-
-    groups = {optimizer: list(map(settings_of, optimizer.param_groups)) for optimizer in trainer.optimizers}
+    groups = {optimizer: list(map(copy_settings, optimizer.param_groups)) for optimizer in trainer.optimizers}
     yield
     for optimizer, settings in groups.items():
         for group, kept in zip(optimizer.param_groups, settings, strict=False):

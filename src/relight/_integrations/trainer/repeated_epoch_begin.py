@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from relight._state import read_back
+from relight._torch.optimizers import copy_settings
 from relight._torch.sharding import local_part
 
 
@@ -16,7 +17,7 @@ class BeforeRepeat:
 
     def __init__(self, trainer: Any, callbacks: list[Any]) -> None:
         self._trainer = trainer
-        self._settings = [_settings_of(group) for group in trainer.optimizer.param_groups]
+        self._settings = [copy_settings(group) for group in trainer.optimizer.param_groups]
         self._scheduler = None
         self._digests = None
         if any(map(_may_change_training, callbacks)):
@@ -38,10 +39,6 @@ class BeforeRepeat:
         model = self._trainer.model
         tensors = [*model.named_parameters(), *model.named_buffers()]
         return read_back.digests_of({name: local_part(tensor) for name, tensor in tensors})
-
-
-def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
 
 
 def _may_change_training(callback: Any) -> bool:

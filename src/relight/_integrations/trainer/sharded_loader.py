@@ -51,13 +51,18 @@ class ShardedLoader(Loader):
 
     def _go_to(self, state: Mapping[str, Any]) -> None:
         self._inner._take_place(state["inner"], refilled=False)
-        self._inner._dataset_generators.set(state["dataset_generators"])
+        own = state.get("dataset_generators", {})
+        self._inner._dataset_generators.set(own)
         if self._position > 0:
-            self._before_last_batch = {key: state[key] for key in ("inner", "generators", "dataset_generators")}
+            self._before_last_batch = {
+                "inner": state["inner"],
+                "generators": state["generators"],
+                "dataset_generators": own,
+            }
 
     def _check_generators(self, state: Mapping[str, Any]) -> None:
         self._inner._check_generators(state["inner"])
-        self._inner._dataset_generators.check(state["dataset_generators"])
+        self._inner._dataset_generators.check(state.get("dataset_generators", {}))
         GLOBAL.check(state["generators"])
 
     def _notes(self, state: Mapping[str, Any]) -> list[str]:
