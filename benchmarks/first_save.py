@@ -1,4 +1,7 @@
-"""The stall of a run's first save, a few steps after `resume()`, beside that of its later saves."""
+"""The stall of a run's first save, a few steps after `resume()`, beside that of its later saves.
+
+The first `maybe_save` after `resume()` gets ready for it, so the time that this takes is given too.
+"""
 
 import argparse
 import json
@@ -18,28 +21,31 @@ LATER_SAVES = 5
 PROCESSES = 3  # A process has only one first save.
 
 
-def train(model, optimizer):
-    for _ in range(STEPS):
-        for parameter in model.parameters():
-            parameter.grad = torch.full_like(parameter, 1e-3)
-        optimizer.step()
-        optimizer.zero_grad()
+def train_step(model, optimizer):
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, 1e-3)
+    optimizer.step()
+    optimizer.zero_grad()
 
 
 def measure(workload, folder):
     """Begins a run, or goes on with the one in `folder`. The optimizer has no state before `resume()`."""
     model, optimizer = build(workload, trained=False)
     stalls = []
-    with relight.Checkpointer(folder, {"model": model, "optimizer": optimizer}, keep=1) as checkpointer:
+    with relight.Checkpointer(folder, {"model": model, "optimizer": optimizer}, every=STEPS, keep=1) as checkpointer:
         step = checkpointer.resume().step
-        for _ in range(1 + LATER_SAVES):
-            train(model, optimizer)
-            step += STEPS
+        while len(stalls) <= LATER_SAVES:
+            train_step(model, optimizer)
+            step += 1
             began = time.perf_counter()
-            checkpointer.save(step)
-            stalls.append(time.perf_counter() - began)
-            checkpointer.wait()
-    return {"first, s": stalls[0], "later, s": statistics.median(stalls[1:])}
+            has_saved = checkpointer.maybe_save(step)
+            seconds = time.perf_counter() - began
+            if has_saved:
+                stalls.append(seconds)
+                checkpointer.wait()
+            elif step % STEPS == 1 and not stalls:
+                preparing = seconds
+    return {"preparing, s": preparing, "first, s": stalls[0], "later, s": statistics.median(stalls[1:])}
 
 
 def main():
