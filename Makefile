@@ -37,7 +37,7 @@ bench: .venv/.bench servers
 	$(PYTHON) -m benchmarks.chart
 
 torture: .venv/.test servers
-	RELIGHT_TORTURE=1 $(PYTHON) -m pytest tests/torture --capture=no
+	RELIGHT_TORTURE=1 $(PYTHON) -m pytest tests/torture tests/api/test_broadcast.py --capture=no
 
 $(VENV): pyproject.toml constraints.txt
 	$(SYSTEM_PYTHON) -m venv .venv

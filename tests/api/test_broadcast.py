@@ -109,9 +109,10 @@ def restored_from(path, state, broadcast):
     return repr([state, restored, draws()])
 
 
-def test_broadcast_gives_what_reading_gives_for_every_real_file(ranks, shared):
+def test_broadcast_gives_what_reading_gives_for_real_files(ranks, shared, scale):
+    paths = sorted((shared / "corpus").glob("*/*"))
     components = {}
-    for path in sorted((shared / "corpus").glob("*/*")):
+    for path in random.Random(0).sample(paths, min(len(paths), scale(10 * len(paths)))):
         with contextlib.suppress(relight.CheckpointError):
             components[path] = relight.open(path).components
 

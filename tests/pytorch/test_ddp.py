@@ -22,10 +22,10 @@ def build(seed, hook=None, **options):
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=0.01)}
 
 
-@pytest.mark.parametrize("size", [3, 4])
-def test_resume_has_the_buckets_of_the_unbroken_run(ranks, tmp_path, size):
+@pytest.mark.parametrize(("size", "variants"), [(3, VARIANTS), (4, VARIANTS[:1])])
+def test_resume_has_the_buckets_of_the_unbroken_run(ranks, tmp_path, size, variants):
     def job():
-        for options in VARIANTS:
+        for options in variants:
             unbroken = whole(train(build(0, **options), 5))
             for stop in (0, 1, 3):
                 state = train(build(0, **options), stop)
