@@ -9,10 +9,13 @@ BENCHMARKS ?= race first_save lost_time growth memory loader ranks replicas scal
 
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
-.PHONY: test test-gpu demo lint bench torture servers reference
+.PHONY: test test-slow test-gpu demo lint bench torture servers reference
 
 test: lint servers
-	$(PYTHON) -m pytest --numprocesses 2 --dist worksteal
+	$(PYTHON) -m pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: .venv/.test servers
+	RELIGHT_TORTURE=1 $(PYTHON) -m pytest -m slow
 
 # With GPU_PYTHON=python, it uses an environment of your own, which needs pytest, pytest-timeout, hypothesis and cloudpickle.
 test-gpu: $(if $(GPU_PYTHON),,.venv/.test .venv/.bench)
@@ -37,7 +40,7 @@ bench: .venv/.bench servers
 	$(PYTHON) -m benchmarks.chart
 
 torture: .venv/.test servers
-	RELIGHT_TORTURE=1 $(PYTHON) -m pytest tests/torture tests/api/test_broadcast.py --capture=no
+	RELIGHT_TORTURE=1 $(PYTHON) -m pytest tests/torture --capture=no
 
 $(VENV): pyproject.toml constraints.txt
 	$(SYSTEM_PYTHON) -m venv .venv

@@ -109,6 +109,7 @@ def restored_from(path, state, broadcast):
     return repr([state, restored, draws()])
 
 
+@pytest.mark.slow
 def test_broadcast_gives_what_reading_gives_for_real_files(ranks, shared, scale):
     paths = sorted((shared / "corpus").glob("*/*"))
     components = {}

@@ -296,6 +296,7 @@ def test_wrong_usage_is_refused():
     relight_says("check", code=2)
 
 
+@pytest.mark.slow
 def test_a_real_script_with_workers_leaves_nothing_behind(script, temporary):
     path = script({"shuffle=True": "shuffle=True, num_workers=2"})
     command = [*COMMAND, "check", "--at", "3", "--steps", "7", "--", sys.executable, path]
@@ -305,6 +306,7 @@ def test_a_real_script_with_workers_leaves_nothing_behind(script, temporary):
     assert running(path) == []
 
 
+@pytest.mark.slow
 def test_torchrun_names_the_rank_that_loses_state(script, temporary):
     path = script(
         {

@@ -72,6 +72,7 @@ def column(examples):
 @pytest.mark.parametrize("wrap", [False, True])
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.slow
 def test_streaming_dataset_resumes_and_later_epochs_are_whole(streaming, wrap, shuffle, options, caplog):
     def build():
         dataset = streaming().shuffle(seed=0, buffer_size=4) if shuffle else streaming()

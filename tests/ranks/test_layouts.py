@@ -118,6 +118,7 @@ def test_compiled_model_keeps_plain_names(saved, ranks, tmp_path):
     assert_equal(whole(state), values)
 
 
+@pytest.mark.slow
 def test_pending_gradients_come_back_on_each_rank(ranks, tmp_path):
     def job():
         for layout in ("ddp", "zero", "fsdp2", "fsdp2_tp", "fsdp1", "fsdp1_orig"):

@@ -33,6 +33,7 @@ def example(directory, epochs):
     runpy.run_path(EXAMPLE, run_name="__main__")
 
 
+@pytest.mark.slow
 def test_job_that_loses_a_worker_restarts_and_ends_as_an_unbroken_one(ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     script, broken, unbroken = tmp_path / "unlucky.py", tmp_path / "broken", tmp_path / "unbroken"
