@@ -18,9 +18,14 @@ _LONGEST_MOVE = 32 << 20  # A tensor with more bytes than this is shared out amo
 _MOST_THREADS = 8
 
 
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values lie in its memory as they are, in row-major order and with no gaps."""
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def is_raw(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values are simply the `nbytes` bytes of host memory at `data_ptr()`."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return tensor.is_cpu and is_plain(tensor)
 
 
 def address(tensor: torch.Tensor) -> int:

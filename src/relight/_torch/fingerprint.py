@@ -19,6 +19,7 @@ import torch
 
 from relight._base.boxes import boxes_of_range
 from relight._base.checksums import digest
+from relight._torch.devices import is_plain
 
 ROW_SIZE = 16 << 10  # bytes
 _ROW_WORDS = ROW_SIZE // 4
@@ -106,7 +107,7 @@ def _gather(pieces: list[_Piece], batch: torch.Tensor) -> None:
     small_sources = []
     for tensor, start, stop, position in pieces:
         target = batch[position : position + stop - start]
-        if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if not is_plain(tensor):
             _copy_by_element(tensor, start // tensor.itemsize, target.view(tensor.dtype))
             continue
         source = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)[start:stop]

@@ -10,7 +10,7 @@ import torch
 from relight._base.boxes import boxes_of_range
 from relight._base.memory import allocate, round_up
 from relight._torch import streams, xla
-from relight._torch.devices import copy_on_host
+from relight._torch.devices import copy_on_host, is_plain
 
 _BATCH = 32 << 20  # About this many bytes of a snapshot are queued, and later reported to have arrived, at a time.
 _LARGEST_TEMPORARY = 16 << 20  # bytes of device memory, in which torch rearranges what isn't contiguous
@@ -59,7 +59,7 @@ class Download:
         for count, (target, source) in enumerate(zip(targets, sources, strict=True), 1):
             if source.device not in self._devices:
                 unqueued.add(target, source)
-            elif _is_plain(source):
+            elif is_plain(source):
                 batch.add(target, source)
             else:
                 queue_range(source, 0, target.view(-1))
@@ -82,10 +82,6 @@ class _Pairs:
         self.targets.append(target)
         self.sources.append(source)
         self.size += target.nbytes
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
 def _copy_now(pairs: _Pairs) -> None:
@@ -117,7 +113,7 @@ def queue_range(source: torch.Tensor, first: int, target: torch.Tensor) -> None:
     Call it inside `queued`, or on the side streams in some other way.
     """
     end = first + len(target)
-    if _is_plain(source):
+    if is_plain(source):
         target.copy_(source.view(-1)[first:end], non_blocking=True)
         return
     step = _LARGEST_TEMPORARY // source.itemsize
