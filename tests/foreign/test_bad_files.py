@@ -14,7 +14,9 @@ from support.foreign import assert_same, read_everything, rezip, save_dcp, state
 from support.syscalls import count_reads
 
 import relight
+from relight._base.boxes import Box
 from relight._foreign.detection import open_foreign
+from relight._foreign.files import checked_file
 from relight._source import source
 from relight._storage import locate
 
@@ -216,3 +218,22 @@ def test_module_that_contains_itself_is_refused(path):
     torch.save(module, path)
     with pytest.raises(relight.CorruptCheckpointError, match="contains itself"):
         relight.open(path).read("model")
+
+
+def test_damage_is_found_when_one_thread_plans_while_another_reads(path, monkeypatch):
+    """An export fills on several threads. One may plan its read just as another sorts what is to be checked."""
+    torch.save({"first": torch.ones(4), "second": LARGE[:50_000].clone()}, path)
+    flip(path, LARGE[40_000:40_004])
+    opened = open_foreign(locate(path))
+    first, second = opened.tree("model").values()
+
+    def sorted_meanwhile(members, key):
+        second.pieces(Box.whole(second.shape))
+        return sorted(members, key=key)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(checked_file, "sorted", sorted_meanwhile, raising=False)
+        list(opened.stream(first))
+    with pytest.raises(relight.CorruptCheckpointError, match="checksum"):
+        list(opened.stream(second))
+        opened.finish()

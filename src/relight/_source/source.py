@@ -29,8 +29,9 @@ class Source(ABC):
     """An opened checkpoint that has read no tensor and holds no open file.
 
     Its trees are those of `relight._base.tree`, with a `StoredTensor` for each dense tensor. Callers don't change
-    them. To get values, a caller passes requests to `fill`, and calls `finish` before it trusts what was read. One
-    thread at a time does that; the reading threads start and end inside `fill`.
+    them. To get values, a caller passes requests to `fill`, and calls `finish` before it trusts what was read. An
+    export calls `fill` from several threads at once. Everything else is for one thread at a time, and the reading
+    threads start and end inside `fill`.
 
     Attributes:
         format: The name of the format, for display. To decide what to do, ask the flags below instead.

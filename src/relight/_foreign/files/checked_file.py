@@ -31,15 +31,16 @@ class CheckedFile(DataFile):
     """A data file that checks the CRCs of a zip's members from the bytes that are being read anyway.
 
     It checks only the members that it has been told to `expect`, so damage in a neighbour that a read happens to
-    include stops nobody. Many threads may call `read` at once. `finish` is for after those reads have returned.
+    include stops nobody. Many threads may call `expect` and `read` at once. `finish` is for after they have returned.
     """
 
     def __init__(self, folder: Folder, name: str, size: int) -> None:
         super().__init__(folder, name, size)
         # The members whose check is still to come. One gets a PartialCrc when a read covers only some of it.
         self._expected: dict[Member, PartialCrc | None] = {}
-        self._in_file_order: list[Member] | None = None  # None when it must be sorted again
-        self._lock = threading.Lock()  # keeps two threads from each making a PartialCrc for one member
+        self._in_file_order: list[Member] = []
+        self._needs_sorting = False  # whether `_in_file_order` may lack an expected member
+        self._lock = threading.Lock()  # keeps two threads from both sorting, or making a PartialCrc for one member
 
     def open(self) -> FileReader:
         return reopen(self)
@@ -48,8 +49,8 @@ class CheckedFile(DataFile):
         """Has the coming reads, or else `finish`, check `member`."""
         can_be_checked = member.crc is not None and member.start < member.stop
         if can_be_checked and member not in self._expected:
-            self._expected[member] = None
-            self._in_file_order = None
+            self._expected.setdefault(member, None)  # Another thread may have just begun its CRC.
+            self._needs_sorting = True
 
     def read(self, reader: FileReader, start: int, stop: int, buffer: memoryview) -> None:
         super().read(reader, start, stop, buffer)
@@ -75,7 +76,7 @@ class CheckedFile(DataFile):
             self.scan(gap for partial in partials if partial for gap in partial.gaps)
         finally:
             self._expected = {}
-            self._in_file_order = None
+            self._in_file_order = []
 
     def scan(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Reads each (start, stop) range in parallel, only to check it, and keeps none of the bytes."""
@@ -99,11 +100,12 @@ class CheckedFile(DataFile):
             run_each(read, reads, threads)
 
     def _expected_between(self, start: int, stop: int) -> list[Member]:
-        members = self._in_file_order
-        if members is None:
-            # The dict is copied because other threads remove members from it meanwhile.
-            members = sorted(self._expected.copy(), key=lambda member: member.start)
-            self._in_file_order = members
+        with self._lock:
+            if self._needs_sorting:
+                # Other threads add and remove members meanwhile. So the flag is cleared first, and the dict is copied.
+                self._needs_sorting = False
+                self._in_file_order = sorted(self._expected.copy(), key=lambda member: member.start)
+            members = self._in_file_order
         first = bisect.bisect_right(members, start, key=lambda member: member.stop)
         last = bisect.bisect_left(members, stop, key=lambda member: member.start)
         return members[first:last]
