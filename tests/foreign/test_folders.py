@@ -144,3 +144,10 @@ def test_object_store_reads_like_a_disk(tmp_path, bucket):
         locate(f"{bucket}/dcp").write(file.name, file.read_bytes())
     assert_same(relight.load(f"{bucket}/dcp/file.pt"), saved)
     assert_same(relight.open(f"{bucket}/dcp").read("optimizer"), saved["optimizer"])
+
+
+def test_accelerate_folder_with_only_generators_restores_them(tmp_path):
+    torch.save({"torch_manual_seed": torch.get_rng_state()}, tmp_path / "random_states_0.pkl")
+    wanted = torch.rand(1)
+    relight.restore({}, tmp_path, rng=True)
+    assert torch.rand(1) == wanted

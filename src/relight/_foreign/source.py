@@ -141,7 +141,8 @@ class ForeignSource(Source):
 
     def fill(self, requests: Sequence[Request]) -> None:
         # A tensor of DeepSpeed's has pieces in every rank's file, and planning millions at once takes much memory.
-        batch_size = max(1, _MOST_PIECES // len(self._files))
+        file_count = len(self._files) or 1  # A folder of Accelerate's may hold nothing but generators.
+        batch_size = max(1, _MOST_PIECES // file_count)
         for start in range(0, len(requests), batch_size):
             super().fill(requests[start : start + batch_size])
 
