@@ -194,3 +194,18 @@ def test_wrong_arguments_are_refused(options, ours, tmp_path):
     with pytest.raises((ValueError, TypeError)):
         relight.convert(ours, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_rename_swaps_the_items_of_a_list(tmp_path):
+    first, second = {"w": torch.zeros(2)}, {"w": torch.ones(2)}
+    torch.save([first, second], tmp_path / "in.pt")
+    convert(tmp_path / "in.pt", tmp_path / "out.pt", "torch", rename={"model": "model_1", "model_1": "model"})
+    assert_same(torch.load(tmp_path / "out.pt"), [second, first])
+
+
+def test_generators_that_trainer_cannot_take_are_noted(tmp_path):
+    (tmp_path / "in").mkdir()
+    torch.save({"w": torch.ones(2)}, tmp_path / "in/pytorch_model.bin")
+    torch.save({"torch_manual_seed": torch.get_rng_state()}, tmp_path / "in/random_states_0.pkl")
+    with pytest.warns(relight.CheckpointWarning, match="doesn't record the run's: generators"):
+        relight.convert(tmp_path / "in", tmp_path / "out", to="trainer", step=1)

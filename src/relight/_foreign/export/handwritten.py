@@ -61,7 +61,8 @@ def tree_of(conversion: Conversion, usual_keys: Literal["names", "positions"]) -
         return components
     tree = _under_own_keys(components, origin.keys)
     if origin.is_sequence and not is_one_value:
-        return list(tree.values())
+        has_only_positions = all(type(key) is int for key in tree)  # A component with a new name has none.
+        return [tree[key] for key in (sorted(tree) if has_only_positions else tree)]
     return tree
 
 

@@ -32,10 +32,15 @@ def write(conversion: Conversion) -> Output:
             files[name] = torch_file(state)
     if (FILES["optimizer"] in files) != (FILES["scheduler"] in files):
         conversion.notes.append("Trainer loads an optimizer and a scheduler only together, so it will take neither.")
-    files |= _generator_files(conversion)
+    generator_files = _generator_files(conversion)
+    files |= generator_files
     files[STATE] = [published.json_file(_trainer_state(conversion))]  # It goes last, as in Trainer's own saves.
-    held = ["step", "epoch", "metrics", "generators"]
-    conversion.report_left_out([*held, "config"] if published.holds_config(conversion) else held)
+    held = ["step", "epoch", "metrics"]
+    if generator_files:
+        held.append("generators")
+    if published.holds_config(conversion):
+        held.append("config")
+    conversion.report_left_out(held)
     return Files(files, _FILE_NAMES)
 
 
