@@ -86,13 +86,33 @@ def is_optimizer_state(value: Any) -> bool:
     return isinstance(value.get("param_groups"), list) and isinstance(value.get("state", {}), dict)
 
 
+def is_keyed_optimizer(tree: Any) -> bool:
+    """Whether `tree` is an optimizer's state in which every group lists its parameters."""
+    if not is_optimizer_state(tree):
+        return False
+    return all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in tree["param_groups"])
+
+
+def keys_of(optimizer: dict[str, Any]) -> list[Any]:
+    """Returns the name or the position of each parameter, in the order of the groups."""
+    return [key for group in optimizer["param_groups"] for key in group["params"]]
+
+
+def rekeyed(optimizer: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
+    """Returns a copy of an optimizer's state in which each parameter that is in `new` has its new key."""
+    state = {new.get(key, key): entry for key, entry in optimizer.get("state", {}).items()}
+    groups = [group | {"params": [new.get(key, key) for key in group["params"]]} for group in optimizer["param_groups"]]
+    return optimizer | {"state": state, "param_groups": groups}
+
+
 def normalised(tree: Any) -> Any:
     """Removes the names of wrappers, such as DDP's "module.", from a model's or an optimizer's state.
 
     Any other tree is returned as it is.
     """
-    if is_optimizer_state(tree):
-        return _normalised_optimizer(tree)
+    if is_keyed_optimizer(tree):
+        names = [key for key in keys_of(tree) if type(key) is str]
+        return rekeyed(tree, _bare_names(names, _ddp_depth(names)))
     if is_state_dict(tree):
         return _normalised_weights(tree)
     return tree
@@ -158,19 +178,6 @@ def _normalised_weights(state: dict[str, Any]) -> dict[str, Any]:
             (_bare_name(path, ddp_depth), entry) for path, entry in versions.items()
         )
     return bare
-
-
-def _normalised_optimizer(optimizer: dict[str, Any]) -> dict[str, Any]:
-    groups = optimizer["param_groups"]
-    if not all(isinstance(dig(group, "params"), list) for group in groups):
-        return optimizer
-    named = [key for group in groups for key in group["params"] if type(key) is str]
-    names = _bare_names(named, _ddp_depth(named))
-    return {
-        **optimizer,
-        "state": {names.get(key, key): entry for key, entry in optimizer.get("state", {}).items()},
-        "param_groups": [{**group, "params": [names.get(key, key) for key in group["params"]]} for group in groups],
-    }
 
 
 def _ddp_depth(names: Iterable[str]) -> int:

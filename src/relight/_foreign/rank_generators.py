@@ -70,4 +70,4 @@ class SourceWithGenerators(ForeignSource):
         return paths
 
     def _read_if_tensor(self, leaf: Any) -> Any:
-        return self._read(leaf) if isinstance(leaf, StoredTensor) else leaf
+        return self._read_whole(leaf) if isinstance(leaf, StoredTensor) else leaf

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
-from relight._base.boxes import Box
 from relight._base.errors import CorruptCheckpointError, UnsupportedFormatError
 from relight._base.tree import Opaque, children, map_tree, walk
 from relight._foreign.component_names import is_state_dict, normalised, with_int_keys
@@ -183,17 +181,10 @@ class ForeignSource(Source):
                     "or gather the whole tensors first. `relight.load` gives the shard."
                 )
 
-    def _read(self, stored: StoredTensor) -> torch.Tensor:
-        """Reads and checks one small tensor right away."""
-        values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
-        self.fill([Request(stored, Box.whole(stored.shape), values)])
-        self.finish()
-        return values
-
     def _as_count(self, value: Any) -> int | None:
         """Returns a step or an epoch as an int. People also keep one as a float, a NumPy scalar or a tensor."""
         if isinstance(value, StoredTensor) and value.shape in ((), (1,)):
-            value = self._read(value).item()
+            value = self._read_whole(value).item()
         is_in_range = _is_number(value) and 0 <= value < 1 << 63
         if is_in_range and value == int(value):
             return int(value)

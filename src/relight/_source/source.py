@@ -136,16 +136,19 @@ class Source(ABC):
 
     def read_bytes(self, stored: StoredTensor) -> bytes:
         """Reads and checks one side file."""
-        values = torch.empty(stored.shape, dtype=torch.uint8, device="cpu")
-        self.fill([Request(stored, Box.whole(stored.shape), values)])
-        self.finish()
-        return values.numpy().tobytes()
+        return self._read_whole(stored).numpy().tobytes()
 
-    def stream(self, stored: StoredTensor, box: Box | None = None) -> Iterator[tuple[Box, torch.Tensor]]:
-        """Yields a tensor of any size, or a box of it, in row-major order as slabs of at most `SLAB` bytes."""
-        wanted = box or Box.whole(stored.shape)
+    def stream(self, stored: StoredTensor) -> Iterator[tuple[Box, torch.Tensor]]:
+        """Yields a tensor of any size in row-major order as slabs of at most `SLAB` bytes."""
         most_elements = SLAB // stored.dtype.itemsize
-        for slab in slabs(wanted, most_elements):
+        for slab in slabs(Box.whole(stored.shape), most_elements):
             values = torch.empty(slab.size, dtype=stored.dtype, device="cpu")
             self.fill([Request(stored, slab, values)])
             yield slab, values
+
+    def _read_whole(self, stored: StoredTensor) -> torch.Tensor:
+        """Reads and checks one small tensor right away."""
+        values = torch.empty(stored.shape, dtype=stored.dtype, device="cpu")
+        self.fill([Request(stored, Box.whole(stored.shape), values)])
+        self.finish()
+        return values

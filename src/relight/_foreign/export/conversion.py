@@ -94,8 +94,9 @@ class Conversion:
         self.notes = list(source.notes)
         self.step = self._counter("step")
         self.epoch = self._counter("epoch")
-        self.parts = self._chosen_components()
-        self.publications = self._chosen_publications()
+        new_names = {stored: name for name, stored in (options.rename or {}).items()}
+        self.parts = self._chosen_components(new_names)
+        self.publications = self._chosen_publications(new_names)
         self.side_files = self._chosen_side_files()
         if options.component is not None:
             self._leave_pipeline()
@@ -244,16 +245,14 @@ class Conversion:
                 return count
         return None
 
-    def _chosen_components(self) -> dict[str, Any]:
+    def _chosen_components(self, new_names: Mapping[str, str]) -> dict[str, Any]:
         """Returns the trees of the components to convert, under their new names."""
         source = self.source
         component = self.options.component
-        rename = self.options.rename or {}
-        for name in (*rename.values(), component):
+        for name in (*new_names, component):
             if name is not None and name not in source.components:
                 raise ValueError(f"{source.path} has no component {name!r}; it has {', '.join(source.components)}")
-        new_names = {stored: name for name, stored in rename.items()}
-        for name in rename:
+        for name in new_names.values():
             if name in source.components and name not in new_names:
                 raise ValueError(f"{source.path} has a component {name!r} already; rename that one too")
 
@@ -266,8 +265,7 @@ class Conversion:
             chosen = [name for name in source.components if name not in bookkeeping]
         return {new_names.get(name, name): source.tree(name) for name in chosen}
 
-    def _chosen_publications(self) -> dict[str, Publication]:
-        new_names = {stored: name for name, stored in (self.options.rename or {}).items()}
+    def _chosen_publications(self, new_names: Mapping[str, str]) -> dict[str, Publication]:
         renamed = {new_names.get(name, name): one for name, one in self.source.publications().items()}
         return {name: publication for name, publication in renamed.items() if name in self.parts}
 
@@ -314,7 +312,7 @@ class Conversion:
 def _after_renaming(origin: Origin, rename: Mapping[str, str]) -> Origin:
     """Drops the spellings of each name that now means another component, which mustn't get the old one's keys."""
     kept = {name: keys for name, keys in origin.spellings.items() if rename.get(name, name) == name}
-    return Origin(origin.format, origin.keys, kept, origin.is_sequence)
+    return msgspec.structs.replace(origin, spellings=kept)
 
 
 def _simplified(value: Any) -> Any:

@@ -16,6 +16,7 @@ from relight._foreign.export.handwritten import tree_of
 from relight._foreign.export.pickler import Call, NewInstance, dumps, layout_named
 from relight._foreign.export.publisher import Files, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment, total_size
+from relight._foreign.source import KeyPath
 from relight._foreign.tools.dcp import METADATA
 from relight._source.stored_tensors import StoredTensor
 
@@ -25,8 +26,6 @@ _STRIDED = layout_named("strided")
 _CONTIGUOUS = Call(f"{_RECORDS}._MEM_FORMAT_ENCODING", (0,))
 _FILE_NAMES = r"\.metadata|__\d+_\d+\.distcp"
 
-Path = tuple[str | int, ...]
-
 
 def write(conversion: Conversion) -> Output:
     tree = tree_of(conversion, "names")
@@ -34,7 +33,7 @@ def write(conversion: Conversion) -> Output:
         tree = {"extra": tree}
     data: list[Segment] = []
     position = 0
-    paths: dict[str, Path] = {}
+    paths: dict[str, KeyPath] = {}
     entries: dict[str, NewInstance] = {}
     spans: dict[NewInstance, dict[str, int]] = {}
     stringified: list[str] = []
@@ -66,7 +65,7 @@ def write(conversion: Conversion) -> Output:
     return avoiding(())
 
 
-def _flattened(value: Any, path: Path, stringified: list[str]) -> Iterator[tuple[Path, Any]]:
+def _flattened(value: Any, path: KeyPath, stringified: list[str]) -> Iterator[tuple[KeyPath, Any]]:
     """Yields a tree's values with their paths, flattened as DCP does it, since a load asks for these very keys.
 
     An empty dict, which DCP would drop, stays a value. The paths of dicts whose keys lose their type are added to

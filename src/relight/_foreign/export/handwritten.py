@@ -6,6 +6,7 @@ In these two formats the user's script chooses the keys, so a state that came fr
 from typing import Any, Literal
 
 from relight._base.tree import empty_like
+from relight._foreign.component_names import is_keyed_optimizer, keys_of, rekeyed
 from relight._foreign.export import optimizers
 from relight._foreign.export.archive import torch_file
 from relight._foreign.export.conversion import Conversion
@@ -112,10 +113,10 @@ def _under_own_keys(components: dict[str, Any], keys: dict[str, list[str | int]]
 def _by_name(conversion: Conversion, name: str, components: dict[str, Any]) -> Any:
     """Returns a component, with its state keyed by parameter name if it is an optimizer whose names can be found."""
     state = components[name]
-    if not optimizers.is_optimizer(state):
+    if not is_keyed_optimizer(state):
         return state
     model = components.get("model")
-    keys = optimizers.keys_of(state)
+    keys = keys_of(state)
     has_names = any(isinstance(key, str) for key in keys)
     names = keys if has_names else optimizers.recorded_names(state)
     prefix = conversion.options.prefix
@@ -130,4 +131,4 @@ def _by_name(conversion: Conversion, name: str, components: dict[str, Any]) -> A
             return state
         text = "Stored by position, and named on the assumption that it was built from model.parameters()"
         conversion.note(f'{text} (optimizer_keys="positions" keeps the numbers)', [name])
-    return optimizers.rekeyed(state, dict(zip(keys, names, strict=True)))
+    return rekeyed(state, dict(zip(keys, names, strict=True)))

@@ -7,30 +7,11 @@ from typing import Any
 import numpy as np
 
 from relight._base.tree import map_tree
-from relight._foreign.component_names import is_optimizer_state
+from relight._foreign.component_names import is_keyed_optimizer, keys_of, rekeyed
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapters.flat_optimizer import unflattened
 
 _BUFFERS = ("running_mean", "running_var")  # the floating-point entries of a state dict that are known not to train
-
-
-def is_optimizer(tree: Any) -> bool:
-    """Whether `tree` is an optimizer's state in which every group lists its parameters."""
-    if not is_optimizer_state(tree):
-        return False
-    return all(isinstance(group, dict) and isinstance(group.get("params"), list) for group in tree["param_groups"])
-
-
-def keys_of(optimizer: dict[str, Any]) -> list[Any]:
-    """Returns the name or the position of each parameter, in the order of the groups."""
-    return [key for group in optimizer["param_groups"] for key in group["params"]]
-
-
-def rekeyed(optimizer: dict[str, Any], new: Mapping[Any, Any]) -> dict[str, Any]:
-    """Returns a copy of an optimizer's state in which each parameter that is in `new` has its new key."""
-    state = {new.get(key, key): entry for key, entry in optimizer.get("state", {}).items()}
-    groups = [group | {"params": [new.get(key, key) for key in group["params"]]} for group in optimizer["param_groups"]]
-    return optimizer | {"state": state, "param_groups": groups}
 
 
 def with_names(optimizer: dict[str, Any]) -> dict[str, Any]:
@@ -42,7 +23,7 @@ def with_names(optimizer: dict[str, Any]) -> dict[str, Any]:
 def by_position(tree: Any) -> Any:
     """Numbers an optimizer's parameters in the order of its groups. Any other state keeps its keys."""
     tree = unflattened(tree)
-    if not is_optimizer(tree):
+    if not is_keyed_optimizer(tree):
         return tree
     keys = keys_of(tree)
     if all(type(key) is int for key in keys):

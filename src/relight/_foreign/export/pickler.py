@@ -11,23 +11,9 @@ import torch
 
 from relight._base.boxes import Box, Shape, row_major
 from relight._base.tree import Node, Opaque, walk
+from relight._foreign.pickles.tensors import STORAGE_KINDS
 from relight._source.stored_tensors import StoredTensor
 
-# The dtypes that have a storage class of their own, such as `torch.FloatStorage`. Newer ones use an untyped storage.
-_STORAGES = {
-    torch.float64: "Double",
-    torch.float32: "Float",
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.int64: "Long",
-    torch.int32: "Int",
-    torch.int16: "Short",
-    torch.int8: "Char",
-    torch.uint8: "Byte",
-    torch.bool: "Bool",
-    torch.complex128: "ComplexDouble",
-    torch.complex64: "ComplexFloat",
-}
 _QUANTIZED_STORAGES = {"qint8": "QInt8", "quint8": "QUInt8", "qint32": "QInt32"}
 # The types that `torch.load(weights_only=True)` accepts. A node is written as a kind of tensor, which it accepts too.
 _WEIGHTS_ONLY = {
@@ -213,7 +199,7 @@ def _as_call(value: Call | bytes | StoredTensor | Node) -> Call:
 
 
 def _dense_call(tensor: StoredTensor) -> Call:
-    kind = _STORAGES.get(tensor.dtype)
+    kind = STORAGE_KINDS.get(tensor.dtype)
     requires_grad = False
     args = (*_view(tensor, kind), requires_grad, _NO_HOOKS)
     if kind:

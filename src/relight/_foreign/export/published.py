@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from relight._foreign.export.conversion import Conversion
+from relight._foreign.tools.pretrained import CONFIG_FILES
 from relight._source import recipes
 from relight._source.derived_tensors import DerivedTensor
 from relight._source.publications import Publication
@@ -13,7 +14,6 @@ from relight._source.stored_tensors import StoredTensor
 from relight._torch import dtypes
 
 CONFIG = "config.json"
-_CONFIGS = (CONFIG, "adapter_config.json")
 
 # A config with one of these keys describes a model, to Transformers, timm or Diffusers.
 _MODEL_CONFIG_KEYS = {"model_type", "architecture", "_class_name"}
@@ -58,7 +58,7 @@ def add_configs(conversion: Conversion, publication: Publication, tensors: Colle
             conversion.note(f"The side file {name} was written, but the model that saved had another", differing)
 
     config = conversion.source.config
-    has_config = any(prefix + name in conversion.side_files for name in _CONFIGS)
+    has_config = any(prefix + name in conversion.side_files for name in CONFIG_FILES)
     # Only a model's config is written. A run's settings under that name would mislead `from_pretrained`.
     if not has_config and not prefix and isinstance(config, dict) and not _MODEL_CONFIG_KEYS.isdisjoint(config):
         conversion.side_files[CONFIG] = json_file(config)
@@ -82,7 +82,7 @@ def holds_config(conversion: Conversion) -> bool:
 
 def is_the_config(name: str, conversion: Conversion) -> bool:
     """Whether a side file is the one from which the source's config was read."""
-    if name not in _CONFIGS:
+    if name not in CONFIG_FILES:
         return False
     # Comparing texts lets NaN equal itself.
     return repr(_parsed(conversion.side_file_bytes(name))) == repr(conversion.source.config)

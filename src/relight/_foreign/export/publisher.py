@@ -120,10 +120,10 @@ def _publish_in_place(output: Files, source: Source, folder: Folder, old: list[s
         with _staged(files, source, folder, _THIS_FOLDER) as staging:
 
             def move(name: str) -> None:
-                target = _at(folder, name)
+                target = descendant(folder, name)
                 if "/" in name:
                     target.parent().create()
-                durable_renames.move(_at(staging, name), target, replace=name in replaceable)
+                durable_renames.move(descendant(staging, name), target, replace=name in replaceable)
 
             _carry_out(plan, folder, move)
         return
@@ -210,12 +210,12 @@ def _staged(
         for name, segments in files.items():
             _write(staging, name, segments, source)
         for folder_name in {name.rpartition("/")[0] for name in files if "/" in name}:
-            _at(staging, folder_name).sync()
+            descendant(staging, folder_name).sync()
         staging.sync()
         yield staging
 
 
-def _at(folder: F, name: str) -> F:
+def descendant(folder: F, name: str) -> F:
     """Returns the entry of `folder` that a name leads to, which may go through other folders."""
     for part in name.split("/"):
         folder = cast(F, folder.child(part))
@@ -226,7 +226,7 @@ def _write(folder: Folder, name: str, segments: Sequence[Segment], source: Sourc
     """Writes one file. An object appears in a bucket only once it is whole, so there it needs no staging."""
     if "/" in name:
         folder_name, _, name = name.rpartition("/")
-        folder = _at(folder, folder_name)
+        folder = descendant(folder, folder_name)
         folder.create()
     open_writer = folder.overwriter if overwrite else folder.writer
 

@@ -16,12 +16,12 @@ from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.publisher import Files, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment
 from relight._foreign.files.safetensors import DTYPES
+from relight._foreign.tools.pipeline import PIPELINE_INDEX
 from relight._source.publications import Publication
 from relight._source.stored_tensors import StoredTensor
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _HEADER_LENGTH = struct.Struct("<Q")
-_PIPELINE_INDEX = "model_index.json"
 _FILE_ENDINGS = (".safetensors", ".sft", ".st", ".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -36,7 +36,7 @@ class _ExportedWeights(NamedTuple):
 def write(conversion: Conversion) -> Output:
     as_folder = _is_for_folder(conversion)
     is_pipeline = any(publication.folder for publication in conversion.publications.values())
-    if as_folder and is_pipeline and _PIPELINE_INDEX in conversion.side_files:
+    if as_folder and is_pipeline and PIPELINE_INDEX in conversion.side_files:
         return _as_pipeline(conversion)
     weights = _take_weights(conversion, _main_component(conversion))
     return _as_folder(conversion, weights) if as_folder else _as_file(conversion, weights)
@@ -92,7 +92,7 @@ def _as_pipeline(conversion: Conversion) -> Files:
         published.add_configs(conversion, publication, weights.tensors.values())
         for name, segments in _weight_files(weights, conversion.options.shard_size, ()).items():
             files[f"{publication.folder or 'model'}/{name}"] = segments
-    files[_PIPELINE_INDEX] = [conversion.side_files.pop(_PIPELINE_INDEX)]
+    files[PIPELINE_INDEX] = [conversion.side_files.pop(PIPELINE_INDEX)]
     conversion.report_left_out(["config"])
     return Files(files, r"model_index\.json")
 

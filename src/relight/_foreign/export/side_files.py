@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.published import CONFIG, config_with_dtype, is_compatible, is_the_config
-from relight._foreign.export.publisher import Files, Output
+from relight._foreign.export.publisher import Files, Output, descendant
 from relight._foreign.export.segments import Segment
 from relight._foreign.side_files import WEIGHTS
 from relight._source.side_files import MAX_SIZE, folders_of
@@ -81,9 +81,9 @@ def _is_free(name: str, folder: Folder, existing: Collection[str], may_replace: 
 
 
 def _holds(folder: Folder, name: str, content: bytes) -> bool:
-    *parents, base_name = name.split("/")
-    for parent in parents:
-        folder = folder.child(parent)
+    folder_name, _, base_name = name.rpartition("/")
+    if folder_name:
+        folder = descendant(folder, folder_name)
     entry = folder.stat(base_name)
     if entry is None or entry.is_folder:
         return False

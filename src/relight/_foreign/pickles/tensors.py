@@ -13,20 +13,24 @@ from relight._foreign.pickles.stand_ins import Builders, Global, Instance
 from relight._source.stored_tensors import DataFile, Piece, StoredTensor
 from relight._torch.dtypes import QUANTIZED
 
+# The dtypes that have a storage class of their own, such as `torch.FloatStorage`. Newer ones use an untyped storage.
+STORAGE_KINDS = {
+    torch.float64: "Double",
+    torch.float32: "Float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.int64: "Long",
+    torch.int32: "Int",
+    torch.int16: "Short",
+    torch.int8: "Char",
+    torch.uint8: "Byte",
+    torch.bool: "Bool",
+    torch.complex128: "ComplexDouble",
+    torch.complex64: "ComplexFloat",
+}
 _STORAGE_DTYPES = {
+    **{kind: dtype for dtype, kind in STORAGE_KINDS.items()},
     "Untyped": torch.uint8,
-    "Double": torch.float64,
-    "Float": torch.float32,
-    "Half": torch.float16,
-    "BFloat16": torch.bfloat16,
-    "Long": torch.int64,
-    "Int": torch.int32,
-    "Short": torch.int16,
-    "Char": torch.int8,
-    "Byte": torch.uint8,
-    "Bool": torch.bool,
-    "ComplexDouble": torch.complex128,
-    "ComplexFloat": torch.complex64,
     "QInt8": torch.int8,
     "QInt32": torch.int32,
     "QUInt8": torch.uint8,

@@ -13,15 +13,15 @@ from relight._foreign.tools import pretrained
 from relight._source.source import Source
 from relight._storage import Entry, Folder
 
-_INDEX = "model_index.json"
+PIPELINE_INDEX = "model_index.json"
 
 
 def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
     """Opens each part that has weights as a component, or returns None if the folder is no pipeline."""
-    if _INDEX not in entries:
+    if PIPELINE_INDEX not in entries:
         return None
-    index = read_json(folder, _INDEX)
-    with parsing(folder.path_of(_INDEX)):
+    index = read_json(folder, PIPELINE_INDEX)
+    with parsing(folder.path_of(PIPELINE_INDEX)):
         # A part is listed as its library and its class, which are both null if the pipeline does without it.
         parts = [name for name, entry in index.items() if not name.startswith("_") and dig(entry, 1) is not None]
     configs = {"model_index": index}
@@ -46,7 +46,7 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
         "safetensors" if "safetensors" in formats else "torch",
         {part: pretrained.with_ties(file.value) for part, file in files.items()},
         config=configs,
-        unfinished=f"{_INDEX} lists {shorten(lacking)}, whose files are missing" if lacking else None,
+        unfinished=f"{PIPELINE_INDEX} lists {shorten(lacking)}, whose files are missing" if lacking else None,
     )
     contents = {part: pretrained.as_loaded(file.value) for part, file in files.items()}
     return ForeignSource(folder.location, arrangement, contents, list(files.values()), folder)

@@ -26,7 +26,7 @@ _OTHER_WEIGHT_FILES = [
     re.compile(rf"({'|'.join(_STEMS)})\.(\w+\.{ending}|{ending}\.index\.\w+\.json)|pytorch_lora_weights\.{ending}")
     for ending in ("safetensors", "bin")
 ]
-_CONFIG_FILES = ("config.json", "adapter_config.json")
+CONFIG_FILES = ("config.json", "adapter_config.json")
 _LIBRARY_METADATA = ("format", "DCP_VERSION", "DCP_SHARDING_INFO")  # keys of a header that aren't the user's
 
 
@@ -97,7 +97,7 @@ def format_of(weights: FileMetadata) -> str:
 
 def read_config(folder: Folder, entries: Mapping[str, Entry]) -> Any:
     """Reads the config of the model or the adapter in a folder, or returns None if it has none."""
-    for name in _CONFIG_FILES:
+    for name in CONFIG_FILES:
         if name in entries:
             return read_json(folder, name)
     return None
