@@ -14,7 +14,7 @@ from relight._base.errors import (
 from relight._base.memory import collector_paused
 from relight._base.text import shorten
 from relight._foreign.files.file_kinds import HEAD_SIZE, read_file
-from relight._foreign.files.safetensors import Weights, is_safetensors
+from relight._foreign.files.safetensors import SafetensorsDict, is_safetensors
 from relight._foreign.limits import parsing
 from relight._foreign.pickles.plain_tree import unwrapped
 from relight._foreign.run_folders import newest_first
@@ -117,7 +117,7 @@ def _is_index(folder: Folder, name: str) -> bool:
 
 def _arrange(value: object, path: str) -> Arrangement:
     """Finds the components in a file's value, by the keys of the tool that wrote it or else by common habits."""
-    if isinstance(value, Weights):
+    if isinstance(value, SafetensorsDict):
         return pretrained.arrange(value)
     stored = unwrapped(value)
     if isinstance(stored, dict):

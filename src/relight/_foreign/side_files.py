@@ -8,7 +8,7 @@ import torch
 
 from relight._foreign.files.checked_file import CheckedFile
 from relight._foreign.files.file_metadata import FileMetadata
-from relight._foreign.files.safetensors import Weights
+from relight._foreign.files.safetensors import SafetensorsDict
 from relight._foreign.run_folders import is_numbered
 from relight._native import commits
 from relight._source.publications import Publication
@@ -78,7 +78,7 @@ def publications_of(top: Folder, files: Sequence[FileMetadata], components: Coll
         if match is None or component not in components or not is_safe(component):
             continue
         stem = "model" if match["stem"] == "pytorch_model" else match["stem"]
-        header = file.value.metadata if isinstance(file.value, Weights) else {}
+        header = file.value.metadata if isinstance(file.value, SafetensorsDict) else {}
         # diffusers keeps a LoRA's settings in the header. Other entries name ties, or describe the old files.
         metadata = {key: text for key, text in header.items() if key == "lora_adapter_metadata"}
         if folder_name or stem != "model":

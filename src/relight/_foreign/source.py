@@ -13,7 +13,7 @@ from relight._foreign.component_names import is_state_dict, normalised, with_int
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.limits import parsing
 from relight._foreign.pickles.objects import state_of
-from relight._foreign.pickles.plain_tree import SHARDED_CLASSES, Copier, plain
+from relight._foreign.pickles.plain_tree import SHARDED_CLASSES, GraphCopier, plain
 from relight._foreign.pickles.tensors import is_tensor
 from relight._foreign.side_files import list_side_files, publications_of
 from relight._source.metadata import Origin
@@ -95,7 +95,7 @@ class ForeignSource(Source):
         self._files = list(files)
         self._folder = folder
         self._trees: dict[str, Any] = {}
-        self._copier = Copier()
+        self._copier = GraphCopier()
         with parsing(path):
             self._set_facts(arrangement)
             self.aliases = _aliases(state_of(contents), arrangement.parts)
@@ -164,7 +164,7 @@ class ForeignSource(Source):
         metrics = _without_tensors(arrangement.metrics)
         if isinstance(metrics, Mapping):
             self.metrics = {
-                name: float(value) for name, value in metrics.items() if type(name) is str and _is_number(value)
+                name: float(value) for name, value in metrics.items() if type(name) is str and _is_real_number(value)
             }
         history = _without_tensors(arrangement.history)
         if isinstance(history, list):
@@ -185,7 +185,7 @@ class ForeignSource(Source):
         """Returns a step or an epoch as an int. People also keep one as a float, a NumPy scalar or a tensor."""
         if isinstance(value, StoredTensor) and value.shape in ((), (1,)):
             value = self._read_whole(value).item()
-        is_in_range = _is_number(value) and 0 <= value < 1 << 63
+        is_in_range = _is_real_number(value) and 0 <= value < 1 << 63
         if is_in_range and value == int(value):
             return int(value)
         return None
@@ -208,7 +208,7 @@ def _can_be_stored(path: KeyPath) -> bool:
     return all(type(key) in (str, int) for key in path)
 
 
-def _is_number(value: Any) -> bool:
+def _is_real_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool | np.timedelta64)
 
 

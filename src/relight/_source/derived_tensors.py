@@ -91,9 +91,9 @@ class _Reader:
                 if len(self._requests) >= _MOST_REQUESTS:
                     self.flush()
             case Zeros():
-                _copy(torch.zeros((), dtype=target.dtype, device="cpu"), target)
+                _copy_into(torch.zeros((), dtype=target.dtype, device="cpu"), target)
             case Given():
-                _copy(recipe.values.copy[box.slices()], target)
+                _copy_into(recipe.values.copy[box.slices()], target)
             case Clone():
                 self.read(recipe.of, inputs, box, target)
             case Narrow():
@@ -123,7 +123,7 @@ class _Reader:
         if self._requests:
             self._fill(self._requests)
         for buffer, target in self._copies:
-            _copy(buffer, target)
+            _copy_into(buffer, target)
         self._requests = []
         self._copies = []
         self._buffered_bytes = 0
@@ -153,22 +153,22 @@ class _Reader:
             part_start += part.shape[dim]
 
     def _read_reshape(self, recipe: Reshape, inputs: Inputs, box: Box, target: torch.Tensor) -> None:
-        groups = _groups(recipe.shape, recipe.of.shape)
+        groups = _dimension_groups(recipe.shape, recipe.of.shape)
         widened = _with_short_rows_whole(recipe, groups, box)
         if widened == box and _can_merge(target, groups):
-            self._read_runs(recipe, inputs, groups, box, target)
+            self._read_stretches(recipe, inputs, groups, box, target)
             return
         for slab, buffer in self._buffers(recipe, widened, box, target):
-            self._read_runs(recipe, inputs, groups, slab, buffer)
+            self._read_stretches(recipe, inputs, groups, slab, buffer)
 
-    def _read_runs(
+    def _read_stretches(
         self, recipe: Reshape, inputs: Inputs, groups: list["_Group"], box: Box, target: torch.Tensor
     ) -> None:
         merged = target.view([math.prod(box.size[group.after]) for group in groups])
-        for runs in itertools.product(*(_runs(recipe, group, box) for group in groups)):
-            offset = tuple(start for run in runs for start in run.before.offset)
-            size = tuple(length for run in runs for length in run.before.size)
-            view = merged[tuple(run.in_target for run in runs)].view(size)
+        for stretches in itertools.product(*(_stretches(recipe, group, box) for group in groups)):
+            offset = tuple(start for stretch in stretches for start in stretch.before.offset)
+            size = tuple(length for stretch in stretches for length in stretch.before.size)
+            view = merged[tuple(stretch.in_target for stretch in stretches)].view(size)
             self.read(recipe.of, inputs, Box(offset, size), view)
 
 
@@ -179,14 +179,14 @@ class _Group(NamedTuple):
     before: slice
 
 
-class _Run(NamedTuple):
+class _Stretch(NamedTuple):
     """Elements of a group that follow each other both before and after a reshape."""
 
     before: Box
     in_target: slice  # Where they go, once the group's dimensions are merged into one.
 
 
-def _groups(after: Shape, before: Shape) -> list[_Group]:
+def _dimension_groups(after: Shape, before: Shape) -> list[_Group]:
     """Divides the dimensions of two shapes wherever both have the same number of elements on each side."""
     cuts_after = {math.prod(after[:dim]): dim for dim in range(len(after) + 1)}
     cuts_before = {math.prod(before[:dim]): dim for dim in range(len(before) + 1)}
@@ -196,7 +196,7 @@ def _groups(after: Shape, before: Shape) -> list[_Group]:
 
 
 def _with_short_rows_whole(recipe: Reshape, groups: list[_Group], box: Box) -> Box:
-    """Widens a box that would otherwise be very many short runs, as one column of a matrix is."""
+    """Widens a box that would otherwise be very many short stretches, as one column of a matrix is."""
     offset = list(box.offset)
     size = list(box.size)
     itemsize = dtypes.BY_NAME[recipe.dtype].itemsize
@@ -220,7 +220,7 @@ def _can_merge(target: torch.Tensor, groups: list[_Group]) -> bool:
     return True
 
 
-def _runs(recipe: Reshape, group: _Group, box: Box) -> list[_Run]:
+def _stretches(recipe: Reshape, group: _Group, box: Box) -> list[_Stretch]:
     """The boxes, in the group's dimensions before the reshape, that hold the elements of `box` in their order."""
     shape = recipe.shape[group.after]
     offset = box.offset[group.after]
@@ -230,16 +230,16 @@ def _runs(recipe: Reshape, group: _Group, box: Box) -> list[_Run]:
     last_partial = max((dim for dim in range(len(shape)) if size[dim] != shape[dim]), default=0)
     length = math.prod(size[last_partial:])
     first = sum(start * stride for start, stride in zip(offset, strides, strict=True))
-    runs = []
+    stretches = []
     done = 0
     for index in itertools.product(*map(range, size[:last_partial])):
         start = first + sum(at * stride for at, stride in zip(index, strides, strict=False))
         for before in boxes_of_range(recipe.of.shape[group.before], start, start + length):
-            runs.append(_Run(before, slice(done, done + before.numel)))
+            stretches.append(_Stretch(before, slice(done, done + before.numel)))
             done += before.numel
-    return runs
+    return stretches
 
 
-def _copy(values: torch.Tensor, target: torch.Tensor) -> None:
+def _copy_into(values: torch.Tensor, target: torch.Tensor) -> None:
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         target.copy_(values)

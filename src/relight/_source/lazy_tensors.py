@@ -83,7 +83,7 @@ def _meta(recipe: Recipe) -> torch.Tensor:
     return torch.empty(recipe.shape, dtype=dtypes.BY_NAME[recipe.dtype], device="meta")
 
 
-def _on_meta(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_on_meta(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a torch function with a contiguous meta tensor in the place of each lazy one."""
 
     def plain(value: Any) -> Any:
@@ -100,7 +100,7 @@ def _subject(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Recipe:
 def _view(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An operation that picks slices or reorders dimensions, with one result or several."""
     of = _subject(args, kwargs)
-    result = _on_meta(func, *args, **kwargs)
+    result = _call_on_meta(func, *args, **kwargs)
     if isinstance(result, torch.Tensor):
         return lazy(_viewed(of, result))
     return tuple(lazy(_viewed(of, part)) for part in result)
@@ -140,10 +140,10 @@ def _index(func: Any, /, tensor: Any, index: Any) -> Any:
 def _reshape(func: Any, /, *args: Any, **kwargs: Any) -> LazyTensor:
     if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
         raise TypeError(f"a tensor can't be viewed as another dtype. {ALLOWED}")
-    return lazy(recipes.reshape(_subject(args, kwargs), tuple(_on_meta(func, *args, **kwargs).shape)))
+    return lazy(recipes.reshape(_subject(args, kwargs), tuple(_call_on_meta(func, *args, **kwargs).shape)))
 
 
-def _cast(func: Any, /, tensor: Any, *args: Any, **kwargs: Any) -> LazyTensor:
+def _to_dtype(func: Any, /, tensor: Any, *args: Any, **kwargs: Any) -> LazyTensor:
     """A cast, which is tried on one real element. A device is passed over, since the live tensor decides that."""
 
     def element(value: Any) -> Any:
@@ -201,15 +201,15 @@ def _shapes(parts: Sequence[Recipe]) -> str:
 
 # What each of torch's functions, methods and properties does to lazy tensors, by its name.
 _OPERATIONS: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"], _on_meta),
-    **dict.fromkeys(["dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "nbytes"], _on_meta),
-    **dict.fromkeys(["requires_grad", "layout", "is_contiguous", "is_sparse", "is_quantized"], _on_meta),
+    **dict.fromkeys(["shape", "size", "ndim", "dim", "ndimension", "numel", "nelement", "__len__"], _call_on_meta),
+    **dict.fromkeys(["dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "nbytes"], _call_on_meta),
+    **dict.fromkeys(["requires_grad", "layout", "is_contiguous", "is_sparse", "is_quantized"], _call_on_meta),
     **dict.fromkeys(["split", "split_with_sizes", "tensor_split", "chunk", "unbind", "narrow", "select"], _view),
     **dict.fromkeys(["T", "mT", "t", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis"], _view),
     **dict.fromkeys(["reshape", "reshape_as", "view", "view_as", "flatten", "unflatten", "ravel"], _reshape),
     **dict.fromkeys(["squeeze", "unsqueeze", "detach", "data"], _reshape),
-    **dict.fromkeys(["to", "type", "type_as", "cpu", "contiguous", "float", "double", "half", "bfloat16"], _cast),
-    **dict.fromkeys(["long", "int", "short", "char", "byte", "bool"], _cast),
+    **dict.fromkeys(["to", "type", "type_as", "cpu", "contiguous", "float", "double", "half", "bfloat16"], _to_dtype),
+    **dict.fromkeys(["long", "int", "short", "char", "byte", "bool"], _to_dtype),
     **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
     **dict.fromkeys(["clone", "__deepcopy__"], _clone),
     "stack": _stack,

@@ -18,7 +18,7 @@ from relight._torch.devices import is_raw
 from relight._torch.streams import has_streams
 
 
-class Copy(NamedTuple):
+class WindowCopy(NamedTuple):
     """Bytes `start` to `stop` of a file, all in one window, and where they go."""
 
     start: int
@@ -32,12 +32,12 @@ class Read(NamedTuple):
     file: DataFile
     start: int
     stop: int
-    copies: list[Copy]
+    copies: list[WindowCopy]
 
 
-def plan_copies(requests: Sequence[Request]) -> dict[DataFile, list[Copy]]:
+def plan_copies(requests: Sequence[Request]) -> dict[DataFile, list[WindowCopy]]:
     """Returns the copies that fill the requests' targets, by file. The caller keeps the targets alive."""
-    copies: dict[DataFile, list[Copy]] = collections.defaultdict(list)
+    copies: dict[DataFile, list[WindowCopy]] = collections.defaultdict(list)
     for stored, box, target in requests:
         if 0 in box.size:
             continue
@@ -51,15 +51,15 @@ def plan_copies(requests: Sequence[Request]) -> dict[DataFile, list[Copy]]:
         _, file, start, strides = pieces[0]
         is_plain = strides is None and target.dtype is stored.dtype and not (stored.conjugate or stored.negative)
         if is_plain and is_raw(target) and start % file.window + (size := target.nbytes) <= file.window:
-            copies[file].append(Copy(start, start + size, target.data_ptr()))
+            copies[file].append(WindowCopy(start, start + size, target.data_ptr()))
         else:
             copies[file] += _copies(stored, pieces[0], box, target)
     return copies
 
 
-def plan_reads(file: DataFile, copies: list[Copy]) -> list[Read]:
+def plan_reads(file: DataFile, copies: list[WindowCopy]) -> list[Read]:
     """Returns one read for each window that holds anything wanted, trimmed to the blocks that do."""
-    by_window: dict[int, list[Copy]] = collections.defaultdict(list)
+    by_window: dict[int, list[WindowCopy]] = collections.defaultdict(list)
     for copy in copies:
         by_window[copy.start // file.window].append(copy)
     reads = []
@@ -87,7 +87,7 @@ def _cover(stored: StoredTensor, pieces: Sequence[Piece], box: Box) -> list[tupl
     return found
 
 
-def _copies(stored: StoredTensor, piece: Piece, part: Box, target: torch.Tensor) -> Iterator[Copy]:
+def _copies(stored: StoredTensor, piece: Piece, part: Box, target: torch.Tensor) -> Iterator[WindowCopy]:
     """Yields the copies of `part` of a piece into `target`, cut at the file's windows."""
     window = piece.file.window
     if piece.strides is None and part == piece.box:
@@ -103,7 +103,7 @@ def _copies(stored: StoredTensor, piece: Piece, part: Box, target: torch.Tensor)
         position_to_address = target.data_ptr() - start
         while start < stop:
             end = min(stop, _window_end(start, window))
-            yield Copy(start, end, start + position_to_address)
+            yield WindowCopy(start, end, start + position_to_address)
             start = end
     else:
         strides = piece.strides or row_major(piece.box.size)
@@ -127,7 +127,7 @@ def _is_row_major(size: Shape, strides: Shape) -> bool:
 
 def _strided_copies(
     stored: StoredTensor, start: int, strides: Shape, target: torch.Tensor, window: int
-) -> Iterator[Copy]:
+) -> Iterator[WindowCopy]:
     """Yields copies that torch makes, for values that can't be moved as plain bytes.
 
     Values that span several windows are cut into slices along the dimension with the largest stride. A single slice
@@ -140,7 +140,7 @@ def _strided_copies(
     # A lone element can't be cut, and may straddle two windows in a file that doesn't align its tensors.
     is_one_element = not any(extents)
     if stop <= _window_end(start, window) or is_one_element:
-        yield Copy(start, stop, lambda data: _place(stored, data, strides, target))
+        yield WindowCopy(start, stop, lambda data: _place(stored, data, strides, target))
         return
     cuttable = [dim for dim, extent in enumerate(extents) if extent]
     outer = max(cuttable, key=lambda dim: strides[dim])

@@ -14,7 +14,7 @@ from relight._base.memory import address_of, round_up
 from relight._base.parallel import run_each
 from relight._ranks.host_links import HostLinks
 from relight._source.read_planner import Read, plan_copies, plan_reads
-from relight._source.shared_reads import Place, SharedReads
+from relight._source.shared_reads import Placer, SharedReads
 from relight._source.stored_tensors import DataFile, Request
 from relight._storage import FileReader
 from relight._torch.devices import synchronize
@@ -42,12 +42,12 @@ def read_requests(requests: Sequence[Request], links: HostLinks | None = None) -
     direct = [request for request in requests if request.target.device.type != "xla"]
     files = _read_in_place(direct, {device for device in devices if device.type != "xla"}, links)
     # XLA compiles a program for each slice that is written to, so its tensors are put together on the host.
-    for batch in _batches(on_xla):
+    for batch in _xla_batches(on_xla):
         files |= _read_through_host(batch, links)
     return files
 
 
-def _batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
+def _xla_batches(requests: Sequence[Request]) -> Iterator[list[Request]]:
     """Groups requests so that each group ends with the one that takes its targets up to the budget."""
     batch = []
     size = 0
@@ -97,12 +97,12 @@ def _read_in_place(
     return set(copies)
 
 
-def _run_by_files(reads: list[Read], place: Place, devices: Collection[torch.device]) -> None:
+def _run_by_files(reads: list[Read], place: Placer, devices: Collection[torch.device]) -> None:
     """Makes the reads, from a limited number of files at a time."""
     by_file = [list(group) for _, group in itertools.groupby(reads, key=lambda read: read.file)]
     at_once = _files_at_once() if len(by_file) > 1 else 1
     for first in range(0, len(by_file), at_once):
-        _run([read for group in by_file[first : first + at_once] for read in group], place, devices)
+        _run_together([read for group in by_file[first : first + at_once] for read in group], place, devices)
 
 
 def _files_at_once() -> int:
@@ -118,7 +118,7 @@ def _files_at_once() -> int:
     return max(1, min(_MOST_OPEN_FILES, free // 4))
 
 
-def _run(reads: list[Read], place: Place, devices: Collection[torch.device]) -> None:
+def _run_together(reads: list[Read], place: Placer, devices: Collection[torch.device]) -> None:
     """Opens the files and makes the reads, on as many threads as the store wants and the budget has buffers for."""
     buffer_size = max(round_up(read.stop - read.start) for read in reads)
     wanted_threads = reads[0].file.folder.threads

@@ -16,7 +16,7 @@ from relight._base.boxes import Box, Shape
 from relight._torch import dtypes
 
 
-class _Step(Struct, frozen=True, cache_hash=True, tag_field="step", tag=str.lower):
+class _BaseRecipe(Struct, frozen=True, cache_hash=True, tag_field="step", tag=str.lower):
     shape: Shape
     dtype: str  # The name that torch prints, such as "bfloat16".
 
@@ -28,13 +28,13 @@ class _Step(Struct, frozen=True, cache_hash=True, tag_field="step", tag=str.lowe
         return True
 
 
-class Stored(_Step, frozen=True):
+class Stored(_BaseRecipe, frozen=True):
     """The stored tensor that has this key."""
 
     key: str
 
 
-class Zeros(_Step, frozen=True):
+class Zeros(_BaseRecipe, frozen=True):
     """Zeros, or a tensor with no elements."""
 
 
@@ -55,7 +55,7 @@ class RealValues:
         return id(self._original)
 
 
-class Given(_Step, frozen=True):
+class Given(_BaseRecipe, frozen=True):
     """A real tensor."""
 
     values: Any  # It is a `RealValues`, which msgspec can't describe.
@@ -64,7 +64,7 @@ class Given(_Step, frozen=True):
         return isinstance(self.values, RealValues)
 
 
-class Narrow(_Step, frozen=True):
+class Narrow(_BaseRecipe, frozen=True):
     """The box of another tensor that begins at `offset`."""
 
     of: "Recipe"
@@ -74,7 +74,7 @@ class Narrow(_Step, frozen=True):
         return self.dtype == self.of.dtype and Box(self.offset, self.shape).fits(self.of.shape)
 
 
-class Permute(_Step, frozen=True):
+class Permute(_BaseRecipe, frozen=True):
     of: "Recipe"
     dims: Shape
 
@@ -84,21 +84,21 @@ class Permute(_Step, frozen=True):
         return self.dtype == self.of.dtype and self.shape == tuple(self.of.shape[dim] for dim in self.dims)
 
 
-class Reshape(_Step, frozen=True):
+class Reshape(_BaseRecipe, frozen=True):
     of: "Recipe"
 
     def _is_consistent(self) -> bool:
         return self.dtype == self.of.dtype and math.prod(self.shape) == math.prod(self.of.shape)
 
 
-class Cast(_Step, frozen=True):
+class Cast(_BaseRecipe, frozen=True):
     of: "Recipe"
 
     def _is_consistent(self) -> bool:
         return self.shape == self.of.shape
 
 
-class Clone(_Step, frozen=True):
+class Clone(_BaseRecipe, frozen=True):
     """The values of another tensor, but not tied to it. `number` tells one clone from another."""
 
     of: "Recipe"
@@ -108,7 +108,7 @@ class Clone(_Step, frozen=True):
         return self.shape == self.of.shape and self.dtype == self.of.dtype
 
 
-class Cat(_Step, frozen=True):
+class Cat(_BaseRecipe, frozen=True):
     parts: tuple["Recipe", ...]
     dim: int
 

@@ -19,7 +19,7 @@ from relight._ranks.host_links import HostLinks
 from relight._source.read_planner import Read
 from relight._torch.transfers import PinnedRing
 
-Place = Callable[[Read, memoryview], None]  # Makes the copies of a read, from a buffer that has its bytes.
+Placer = Callable[[Read, memoryview], None]  # Makes the copies of a read, from a buffer that has its bytes.
 
 _MOST_BUFFERS = 8  # A thread takes one only when its neighbour has begun to send, so they can't all be stuck.
 
@@ -92,14 +92,14 @@ class SharedReads:
         links = self._links
         wants = self._errand_of[id(read)].wants
         self._done.add(wants[links.rank])
-        with self._closing_on_failure():
+        with self._going_on_without_links():
             for rank, position in wants.items():
                 if rank != links.rank:
                     want = self._wants[rank][position]
                     links.send(rank, position, buffer[want.start - read.start : want.stop - read.start])
 
     @contextlib.contextmanager
-    def receiving(self, place: Place, devices: Collection[torch.device]) -> Iterator[None]:
+    def receiving(self, place: Placer, devices: Collection[torch.device]) -> Iterator[None]:
         """Takes what the neighbours send while the block runs, and then waits for the rest."""
         if not self._expected:
             with self._closing_on_error():
@@ -124,13 +124,13 @@ class SharedReads:
         return self._private + [read for position, read in enumerate(self._reads) if position not in self._done]
 
     def _exchange(self, own: list[Want]) -> dict[int, list[Want]]:
-        with self._closing_on_error(), self._closing_on_failure():
+        with self._closing_on_error(), self._going_on_without_links():
             messages = self._links.exchange(msgspec.msgpack.encode(own))
             return {rank: msgspec.msgpack.decode(message, type=list[Want]) for rank, message in messages.items()}
         return {}
 
-    def _receive(self, rank: int, place: Place, ring: PinnedRing) -> None:
-        with self._closing_on_error(), self._closing_on_failure():
+    def _receive(self, rank: int, place: Placer, ring: PinnedRing) -> None:
+        with self._closing_on_error(), self._going_on_without_links():
             for _ in range(self._expected[rank]):
                 position = self._links.receive_number(rank)
                 read = self._reads[position]
@@ -142,7 +142,7 @@ class SharedReads:
                 progress.advance(read.stop - read.start)
 
     @contextlib.contextmanager
-    def _closing_on_failure(self) -> Iterator[None]:
+    def _going_on_without_links(self) -> Iterator[None]:
         """If a link fails, this rank goes on alone."""
         try:
             yield

@@ -9,7 +9,7 @@ from relight._foreign.export import safetensors
 from relight._foreign.export.archive import torch_file, torch_file_in_memory
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.optimizers import for_a_tool
-from relight._foreign.export.publisher import Files, Output
+from relight._foreign.export.publisher import FolderOutput, Output
 from relight._foreign.export.segments import Segment
 from relight._foreign.tools.accelerate import GENERATORS
 from relight._torch.generators import to_library_states
@@ -41,7 +41,7 @@ def write(conversion: Conversion) -> Output:
         else:
             files[f"{numbered('pytorch_model', index)}.bin"] = torch_file(model)
     conversion.report_left_out(["generators"], advice=' (rename={"custom_0": NAME} makes one a registered object)')
-    return Files(files, _FILE_NAMES)
+    return FolderOutput(files, _FILE_NAMES)
 
 
 def _training_states(conversion: Conversion) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def torch_file(value: Any) -> list[Segment]:
         entry_size = _ENTRY.size + len(name) + _PLACE.size
         directory.append(_once_summed(data, entry_size, _entry, name, position))
         position += len(header) + size_of(data) + _DESCRIPTOR.size
-    return _joined([*segments, *directory, _end(len(records), position, total_size(directory))])
+    return _with_bytes_merged([*segments, *directory, _end(len(records), position, total_size(directory))])
 
 
 def torch_file_in_memory(value: Any) -> list[Segment]:
@@ -73,7 +73,7 @@ def _once_summed(data: _Data, size: int, make: Callable[..., bytes], *args: Any)
     return Late(size, functools.partial(make, data, *args))
 
 
-def _joined(segments: list[Segment]) -> list[Segment]:
+def _with_bytes_merged(segments: list[Segment]) -> list[Segment]:
     """Merges neighbouring bytes, so that there are fewer segments to keep and to write."""
     joined: list[Segment] = []
     for kind, run in itertools.groupby(segments, type):

@@ -15,7 +15,7 @@ from relight._base.tree import Node, PerRank, children, walk
 from relight._foreign.component_names import is_optimizer_state, is_state_dict, numbered, with_keys
 from relight._foreign.export.optimizers import with_names
 from relight._foreign.export.pickler import beyond_weights_only
-from relight._foreign.export.plain_data import losses, lower
+from relight._foreign.export.plain_data import as_plain_data, losses
 from relight._foreign.tools import lightning
 from relight._source.metadata import Origin
 from relight._source.publications import Publication
@@ -126,8 +126,8 @@ class Conversion:
         if not goes_by_name and self._is_optimizer_of_stages(tree):
             text = "In the order of the pipeline stages, which may not be the model's, so match it by its param_names"
             self.note(text, [name])
-            return with_names(lower(tree, self.source))
-        return lower(tree, self.source)
+            return with_names(as_plain_data(tree, self.source))
+        return as_plain_data(tree, self.source)
 
     def take_series(self, role: str) -> list[Any]:
         """Takes the numbered components of one role, such as `optimizer`, `optimizer_1` and so on."""
@@ -188,7 +188,7 @@ class Conversion:
 
     def settings(self) -> dict[str, Any] | None:
         """Returns the config in a form that loads with `weights_only=True`, or None if it is no dict of names."""
-        config = _simplified(lower(self.source.config, self.source))
+        config = _simplified(as_plain_data(self.source.config, self.source))
         if isinstance(config, dict) and all(type(key) is str for key in config):
             return config
         return None

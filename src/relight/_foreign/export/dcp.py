@@ -14,7 +14,7 @@ from relight._foreign.export.archive import torch_file
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.handwritten import tree_of
 from relight._foreign.export.pickler import Call, NewInstance, dumps, layout_named
-from relight._foreign.export.publisher import Files, Output, Switch
+from relight._foreign.export.publisher import FolderOutput, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment, total_size
 from relight._foreign.source import KeyPath
 from relight._foreign.tools.dcp import METADATA
@@ -37,14 +37,14 @@ def write(conversion: Conversion) -> Output:
     entries: dict[str, NewInstance] = {}
     spans: dict[NewInstance, dict[str, int]] = {}
     stringified: list[str] = []
-    for path, value in _flattened(tree, (), stringified):
+    for path, value in _values_by_path(tree, (), stringified):
         key = ".".join(map(str, path))
         if key in paths:
             raise UnsupportedFormatError(
                 f"Two values of {conversion.source.path} would both be {key} in DCP. Rename one."
             )
         paths[key] = path
-        entries[key], index = _describe(key, value)
+        entries[key], index = _entry_and_index(key, value)
         archive = torch_file(value)  # DCP stores each value as a `torch.save` file of its own.
         size = total_size(archive)
         spans[index] = {"offset": position, "length": size}
@@ -53,19 +53,19 @@ def write(conversion: Conversion) -> Output:
         position += size + padding
     conversion.note("DCP's keys are strings, so they became strings in", stringified)
 
-    def avoiding(taken: Collection[str]) -> Files:
+    def avoiding(taken: Collection[str]) -> FolderOutput:
         names = (f"__0_{number}.distcp" for number in itertools.count())
         name = next(name for name in names if name not in taken)
         places = {index: NewInstance(_PLACE, {"relative_path": name, **span}) for index, span in spans.items()}
         # With no `storage_meta`, the oldest releases read it too.
         metadata = _record("Metadata", state_dict_metadata=entries, planner_data=paths, storage_data=places)
         files: dict[str, list[Segment]] = {name: data, METADATA: [dumps(metadata).data]}
-        return Files(files, _FILE_NAMES, switch=Switch(METADATA, [METADATA], avoiding))
+        return FolderOutput(files, _FILE_NAMES, switch=Switch(METADATA, [METADATA], avoiding))
 
     return avoiding(())
 
 
-def _flattened(value: Any, path: KeyPath, stringified: list[str]) -> Iterator[tuple[KeyPath, Any]]:
+def _values_by_path(value: Any, path: KeyPath, stringified: list[str]) -> Iterator[tuple[KeyPath, Any]]:
     """Yields a tree's values with their paths, flattened as DCP does it, since a load asks for these very keys.
 
     An empty dict, which DCP would drop, stays a value. The paths of dicts whose keys lose their type are added to
@@ -78,10 +78,10 @@ def _flattened(value: Any, path: KeyPath, stringified: list[str]) -> Iterator[tu
         if not keys_come_back and any(type(key) is not str for key in value):
             stringified.append("/".join(map(str, path)) or "the top level")
         for key, child in value.items():
-            yield from _flattened(child, (*path, str(key)), stringified)
+            yield from _values_by_path(child, (*path, str(key)), stringified)
     elif isinstance(value, list) and _is_flattened(value):
         for position, child in enumerate(value):
-            yield from _flattened(child, (*path, position), stringified)
+            yield from _values_by_path(child, (*path, position), stringified)
     elif isinstance(value, Node) and value.kind == "parameter":
         yield path, value.state
     else:
@@ -98,7 +98,7 @@ def _is_flattened(items: list[Any]) -> bool:
     return False
 
 
-def _describe(key: str, value: Any) -> tuple[NewInstance, NewInstance]:
+def _entry_and_index(key: str, value: Any) -> tuple[NewInstance, NewInstance]:
     """Returns DCP's record of what a value is, and the index under which DCP looks up its place in the data file."""
     if not isinstance(value, StoredTensor):
         return _record("BytesStorageMetadata"), _record("MetadataIndex", fqn=key, index=None)

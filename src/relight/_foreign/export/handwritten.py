@@ -10,7 +10,7 @@ from relight._foreign.component_names import is_keyed_optimizer, keys_of, rekeye
 from relight._foreign.export import optimizers
 from relight._foreign.export.archive import torch_file
 from relight._foreign.export.conversion import Conversion
-from relight._foreign.export.plain_data import lower
+from relight._foreign.export.plain_data import as_plain_data
 from relight._foreign.export.publisher import Output
 
 _HANDWRITTEN = ("torch", "dcp")
@@ -79,7 +79,7 @@ def _known_labels(conversion: Conversion, components: dict[str, Any]) -> dict[st
         "step": conversion.step,
         "epoch": conversion.epoch,
         "metrics": dict(source.metrics) or None,
-        "config": lower(source.config, source),
+        "config": as_plain_data(source.config, source),
     }
     labels = {}
     for name, label in known.items():

@@ -28,7 +28,7 @@ def write(conversion: Conversion) -> Output:
     if isinstance(conversion.parts.get("hparams_type"), Opaque):  # OmegaConf's class, whose contents are a dict by now
         conversion.note("Stored as a dict, without their class", ["hyper_parameters"])
         del conversion.parts["hparams_type"]
-    stored |= _trainer_state(conversion)
+    stored |= _loops_and_callbacks(conversion)
     if not conversion.is_returning:
         conversion.drop_restated("step", "epoch")
     held = ["step", "epoch"]
@@ -44,7 +44,7 @@ def write(conversion: Conversion) -> Output:
     return torch_file(stored)
 
 
-def _trainer_state(conversion: Conversion) -> dict[str, Any]:
+def _loops_and_callbacks(conversion: Conversion) -> dict[str, Any]:
     """Takes the Trainer's loops and callbacks. It makes new loops if there are none, or the counters were changed."""
     state: dict[str, Any] = {}
     has_loops = dig(conversion.parts.get("loops"), "fit_loop") is not None

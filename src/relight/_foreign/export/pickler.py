@@ -139,7 +139,7 @@ class _Pickler(pickle._Pickler):
             self.save(value.state)
             self.write(pickle.BUILD)
         elif isinstance(value, Opaque):
-            self.save(_as_data(value))
+            self.save(_as_description(value))
         else:
             call = _as_call(value)
             self.save(self._global(call.name))
@@ -170,7 +170,7 @@ _SPECIAL = (Call, NewInstance, _ImportedName, _Storage, StoredTensor, Node, Opaq
 _NO_HOOKS = Call("collections.OrderedDict")
 
 
-def _as_data(value: Opaque) -> str | dict[str, Any]:
+def _as_description(value: Opaque) -> str | dict[str, Any]:
     """Describes an object of an unknown class as text or as a dict.
 
     It is never written as the call that it was read from: a conversion must not turn inert data back into code.
@@ -201,7 +201,7 @@ def _as_call(value: Call | bytes | StoredTensor | Node) -> Call:
 def _dense_call(tensor: StoredTensor) -> Call:
     kind = STORAGE_KINDS.get(tensor.dtype)
     requires_grad = False
-    args = (*_view(tensor, kind), requires_grad, _NO_HOOKS)
+    args = (*_view_arguments(tensor, kind), requires_grad, _NO_HOOKS)
     if kind:
         return Call("torch._utils._rebuild_tensor_v2", args)
     return Call("torch._utils._rebuild_tensor_v3", (*args, tensor.dtype))
@@ -229,7 +229,7 @@ def _quantized_call(node: Node) -> Call:
             state["zero_points"],
             node.info["axis"],
         )
-    view = _view(state["values"], _QUANTIZED_STORAGES[node.name])
+    view = _view_arguments(state["values"], _QUANTIZED_STORAGES[node.name])
     requires_grad = False
     return Call("torch._utils._rebuild_qtensor", (*view, quantizer, requires_grad, _NO_HOOKS))
 
@@ -239,6 +239,6 @@ def layout_named(name: str) -> Call:
     return Call("torch.serialization._get_layout", (f"torch.{name}",))
 
 
-def _view(tensor: StoredTensor, kind: str | None) -> tuple[object, ...]:
+def _view_arguments(tensor: StoredTensor, kind: str | None) -> tuple[object, ...]:
     """Returns the storage, offset, size and stride with which torch's functions for rebuilding a tensor begin."""
     return _Storage(tensor, kind), 0, tuple(tensor.shape), row_major(tensor.shape)

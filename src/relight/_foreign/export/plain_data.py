@@ -13,7 +13,7 @@ _AS_DATA = "Stored as plain data, without their classes"
 _KINDS_THAT_LOSE_THEIR_CLASS = {*values.OF_USER_CLASS, "nested"}
 
 
-def lower(tree: Any, source: Source) -> Any:
+def as_plain_data(tree: Any, source: Source) -> Any:
     """Replaces objects with their state, and values that differ by rank with rank 0's.
 
     The only nodes left are those that torch can pickle: parameters, and sparse and quantized tensors.
@@ -46,7 +46,7 @@ def lower(tree: Any, source: Source) -> Any:
 
 
 def losses(tree: Any, path: str) -> dict[str, list[str]]:
-    """Returns the paths at which `lower` loses something, grouped under the note that tells the user what."""
+    """Returns the paths at which `as_plain_data` loses something, grouped under the note that tells the user what."""
     found: dict[str, list[str]] = {}
     for where, value in walk(tree, path):
         if isinstance(value, PerRank):

@@ -28,11 +28,12 @@ class Switch(NamedTuple):
 
     index_name: str
     entry_points: Sequence[str]  # the files that a reader may start from, the index among them
-    avoiding: "Callable[[Collection[str]], Files]"  # returns the same export, with data files of other names than these
+    # Returns the same export, with data files of other names than the given ones.
+    avoiding: "Callable[[Collection[str]], FolderOutput]"
 
 
 @dataclasses.dataclass(frozen=True)
-class Files:
+class FolderOutput:
     """An export that is a folder. The file without which nothing loads comes last."""
 
     files: Mapping[str, Sequence[Segment]]
@@ -46,18 +47,18 @@ class Files:
         return {**{name: [content] for name, content in self.beside.items()}, **self.files}
 
 
-Output = Sequence[Segment] | Files  # one file, or a folder
+Output = Sequence[Segment] | FolderOutput  # one file, or a folder
 
 
 def publish(output: Output, source: Source, destination: Folder, overwrite: bool) -> int:
     """Writes `output` to `destination`, reading its tensors from `source`, and returns the number of bytes written."""
     is_top_level = not destination.name  # as a bucket is, which has no parent to ask
     entry = Entry(True, 0) if is_top_level else destination.parent().stat(destination.name)
-    if entry and entry.is_folder != isinstance(output, Files):
+    if entry and entry.is_folder != isinstance(output, FolderOutput):
         found = "folder" if entry.is_folder else "file"
         wanted = "file" if entry.is_folder else "folder"
         raise RunConflictError(f"{destination} is a {found}, so nothing was written. Name a {wanted} for this format.")
-    if isinstance(output, Files):
+    if isinstance(output, FolderOutput):
         _publish_folder(output, source, destination, overwrite)
         return sum(map(total_size, output.everything.values()))
     if entry and not overwrite:
@@ -80,7 +81,7 @@ def _publish_file(segments: Sequence[Segment], source: Source, folder: Folder, n
         _write(folder, name, segments, source, overwrite)
 
 
-def _publish_folder(output: Files, source: Source, folder: Folder, overwrite: bool) -> None:
+def _publish_folder(output: FolderOutput, source: Source, folder: Folder, overwrite: bool) -> None:
     if isinstance(folder, LocalFolder):
         staging_folders.sweep(folder, _THIS_FOLDER)
         staging_folders.sweep(folder.parent(), folder.name)
@@ -106,13 +107,13 @@ def _publish_folder(output: Files, source: Source, folder: Folder, overwrite: bo
         _publish_in_place(output, source, folder, old)
 
 
-def _publish_in_place(output: Files, source: Source, folder: Folder, old: list[str]) -> None:
+def _publish_in_place(output: FolderOutput, source: Source, folder: Folder, old: list[str]) -> None:
     """Replaces the `old` files one by one, in a bucket or in a local folder that has to stay where it is."""
     in_use: set[str] = set()
     if old and output.switch:
         in_use = _files_in_use(folder, old, output.switch)
         output = dataclasses.replace(output.switch.avoiding(in_use), beside=output.beside)
-    plan = _plan(output, old, in_use)
+    plan = _plan_replacement(output, old, in_use)
     files = output.everything
     replaceable = in_use | output.beside.keys()
 
@@ -154,7 +155,7 @@ class _Plan(NamedTuple):
     lasting: Collection[str]  # what stays even if the export fails, since it may have replaced a file of the user's
 
 
-def _plan(output: Files, old: list[str], in_use: set[str]) -> _Plan:
+def _plan_replacement(output: FolderOutput, old: list[str], in_use: set[str]) -> _Plan:
     """Orders the steps so that the files of two exports never load together, and `in_use` lasts until the commit."""
     *prepare, commit = output.files
     add = []

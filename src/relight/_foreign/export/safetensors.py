@@ -13,7 +13,7 @@ from relight._base.memory import round_up
 from relight._base.tree import Node, children
 from relight._foreign.export import published
 from relight._foreign.export.conversion import Conversion
-from relight._foreign.export.publisher import Files, Output, Switch
+from relight._foreign.export.publisher import FolderOutput, Output, Switch
 from relight._foreign.export.segments import TENSOR_ALIGNMENT, Segment
 from relight._foreign.files.safetensors import DTYPES
 from relight._foreign.tools.pipeline import PIPELINE_INDEX
@@ -65,7 +65,7 @@ def _as_file(conversion: Conversion, weights: _ExportedWeights) -> list[Segment]
     return weights_file(weights.tensors, metadata)
 
 
-def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
+def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> FolderOutput:
     published.add_configs(conversion, weights.publication, weights.tensors.values())
     conversion.report_left_out(["config"] if published.holds_config(conversion) else [])
     stem = weights.publication.stem
@@ -73,14 +73,14 @@ def _as_folder(conversion: Conversion, weights: _ExportedWeights) -> Files:
     pattern = rf"{stem}((-v\d+)?-\d{{5}}-of-\d{{5}})?\.safetensors|{stem}\.safetensors\.index\.json"
     shard_size = _shard_size(conversion, stem)
 
-    def avoiding(taken: Collection[str]) -> Files:
+    def avoiding(taken: Collection[str]) -> FolderOutput:
         switch = Switch(index, [f"{stem}.safetensors", index], avoiding)
-        return Files(_weight_files(weights, shard_size, taken), pattern, may_share_folder=True, switch=switch)
+        return FolderOutput(_weight_files(weights, shard_size, taken), pattern, may_share_folder=True, switch=switch)
 
     return avoiding(())
 
 
-def _as_pipeline(conversion: Conversion) -> Files:
+def _as_pipeline(conversion: Conversion) -> FolderOutput:
     """Writes each part of a diffusers pipeline into its own folder, and then the file that lists them."""
     if conversion.options.existing:
         raise RunConflictError(
@@ -94,7 +94,7 @@ def _as_pipeline(conversion: Conversion) -> Files:
             files[f"{publication.folder or 'model'}/{name}"] = segments
     files[PIPELINE_INDEX] = [conversion.side_files.pop(PIPELINE_INDEX)]
     conversion.report_left_out(["config"])
-    return Files(files, r"model_index\.json")
+    return FolderOutput(files, r"model_index\.json")
 
 
 def _shard_size(conversion: Conversion, stem: str) -> int | None:
@@ -178,7 +178,7 @@ def _take_weights(conversion: Conversion, component: str | None) -> _ExportedWei
     """Takes the tensors that safetensors can hold, of one component or of all."""
     tensors: dict[str, StoredTensor] = {}
     unfit = []
-    for name, value in _flattened(_take_tree(conversion, component), ""):
+    for name, value in _leaves_by_name(_take_tree(conversion, component), ""):
         if name in tensors or not can_hold(name, value):
             unfit.append(name)
         else:
@@ -212,11 +212,11 @@ def _take_tree(conversion: Conversion, component: str | None) -> dict[Any, Any]:
     return tree if isinstance(tree, dict) else {component: tree}
 
 
-def _flattened(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _leaves_by_name(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Yields the leaves of a tree, each with its keys joined by dots."""
     if isinstance(value, dict | list | tuple):
         for key, child in children(value):
-            yield from _flattened(child, f"{name}.{key}" if name else str(key))
+            yield from _leaves_by_name(child, f"{name}.{key}" if name else str(key))
     elif isinstance(value, Node) and value.kind == "parameter":
         yield name, value.state
     else:

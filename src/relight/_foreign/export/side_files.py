@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.published import CONFIG, config_with_dtype, is_compatible, is_the_config
-from relight._foreign.export.publisher import Files, Output, descendant
+from relight._foreign.export.publisher import FolderOutput, Output, descendant
 from relight._foreign.export.segments import Segment
 from relight._foreign.side_files import WEIGHTS
 from relight._source.side_files import MAX_SIZE, folders_of
@@ -22,7 +22,7 @@ _READ_AS_STATE = re.compile(
 
 def with_side_files(output: Output, conversion: Conversion, destination: Folder, overwrite: bool) -> Output:
     """Adds the side files that the writer has left in `conversion` to its output."""
-    if not isinstance(output, Files):
+    if not isinstance(output, FolderOutput):
         if conversion.options.component is None:
             # The config is accounted for already, as something that the format does or doesn't record.
             left = [name for name in conversion.side_files if not is_the_config(name, conversion)]
@@ -48,13 +48,13 @@ def with_side_files(output: Output, conversion: Conversion, destination: Folder,
                 kept.append(name)
         elif _is_free(name, destination, conversion.options.existing, overwrite):
             beside[name] = content
-        elif not _holds(destination, name, conversion.side_file_bytes(name)):
+        elif not _has_same_file(destination, name, conversion.side_file_bytes(name)):
             kept.append(name)
     conversion.note(f"Not written, since {destination} has others of these names. To get them, delete those", kept)
     return dataclasses.replace(output, beside=beside)
 
 
-def _clashes(name: str, output: Files) -> bool:
+def _clashes(name: str, output: FolderOutput) -> bool:
     for path in (*folders_of(name), name):
         path = path.lower()  # Some file systems ignore case.
         if path in output.files or path.endswith(PENDING) or re.fullmatch(output.pattern, path):
@@ -80,7 +80,7 @@ def _is_free(name: str, folder: Folder, existing: Collection[str], may_replace: 
     return may_replace and not entry.is_folder
 
 
-def _holds(folder: Folder, name: str, content: bytes) -> bool:
+def _has_same_file(folder: Folder, name: str, content: bytes) -> bool:
     folder_name, _, base_name = name.rpartition("/")
     if folder_name:
         folder = descendant(folder, folder_name)

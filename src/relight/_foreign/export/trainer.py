@@ -9,7 +9,7 @@ from relight._foreign.export import published, safetensors
 from relight._foreign.export.archive import torch_file, torch_file_in_memory
 from relight._foreign.export.conversion import STEP, Conversion, Required
 from relight._foreign.export.optimizers import for_a_tool
-from relight._foreign.export.publisher import Files, Output
+from relight._foreign.export.publisher import FolderOutput, Output
 from relight._foreign.export.segments import Segment
 from relight._foreign.tools.trainer import FILES, GENERATORS, STATE
 from relight._source.publications import Publication
@@ -41,7 +41,7 @@ def write(conversion: Conversion) -> Output:
     if published.holds_config(conversion):
         held.append("config")
     conversion.report_left_out(held)
-    return Files(files, _FILE_NAMES)
+    return FolderOutput(files, _FILE_NAMES)
 
 
 def _model_files(conversion: Conversion) -> dict[str, Sequence[Segment]]:

@@ -28,14 +28,14 @@ def read_legacy(file: CheckedFile, reader: FileReader) -> FileMetadata:
         size = 1 << 20
         while True:
             try:
-                return _parse(file, reader, reader.read(0, size))
+                return _read_from_head(file, reader, reader.read(0, size))
             except CutShortError:
                 if size >= min(file.size, MAX_PICKLE):
                     raise
                 size = min(4 * size, MAX_PICKLE)
 
 
-def _parse(file: CheckedFile, reader: FileReader, head: bytes) -> FileMetadata:
+def _read_from_head(file: CheckedFile, reader: FileReader, head: bytes) -> FileMetadata:
     """Reads the file from `head`, its first bytes. Raises `CutShortError` if the pickles go on beyond those."""
     offsets: dict[str, int] = {}  # It is filled below, before any tensor can be read.
     tensors = TensorBuilder(lambda key: (file, offsets[key]))

@@ -33,7 +33,7 @@ class _HeaderEntry(msgspec.Struct):
     data_offsets: tuple[int, int]
 
 
-class Weights(dict[str, Any]):
+class SafetensorsDict(dict[str, Any]):
     """The tensors of a safetensors file by name. `metadata` has the strings that the header holds beside them."""
 
     metadata: dict[str, str]
@@ -63,9 +63,9 @@ def read_safetensors(file: CheckedFile, reader: FileReader, start: int = 0) -> F
     return FileMetadata(weights, functools.partial(find_read_errors, file))
 
 
-def _locate_tensors(file: CheckedFile, entries: Mapping[str, _HeaderEntry], data_start: int) -> Weights:
+def _locate_tensors(file: CheckedFile, entries: Mapping[str, _HeaderEntry], data_start: int) -> SafetensorsDict:
     """Makes the tensors in file order, and checks that they fill the file exactly from `data_start` on."""
-    weights = Weights()
+    weights = SafetensorsDict()
     position = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         tensor = _make_tensor(file, entry, data_start + position)

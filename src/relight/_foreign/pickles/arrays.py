@@ -18,7 +18,7 @@ _SIMPLE_DTYPE = re.compile(r"[biufcSUMm]\d{1,8}")  # a kind and a size, such as 
 _CORES = ("numpy.core", "numpy._core")  # NumPy 2 renamed the module.
 
 
-def _dtype(args: tuple[Any, ...], state: Any) -> Any:
+def _finish_dtype(args: tuple[Any, ...], state: Any) -> Any:
     code = args[0]
     byte_order = state[1]
     if not _SIMPLE_DTYPE.fullmatch(code) or byte_order not in ("<", ">", "|", "="):
@@ -61,7 +61,7 @@ def _from_buffer(data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
     return array.transpose(checked_shape(axes))
 
 
-def _array(args: tuple[Any, ...], state: Any) -> Any:
+def _finish_array(args: tuple[Any, ...], state: Any) -> Any:
     array_class = args[0]
     if array_class.name != "numpy.ndarray":  # A subclass has more state than this can set.
         return NotImplemented
@@ -86,6 +86,6 @@ BUILDERS: Builders = {
 # These values can be built only once their state has been read. Each function takes the arguments of the pickle's call
 # and that state, and returns NotImplemented to leave the value opaque.
 FINISHERS: dict[str, Callable[[tuple[Any, ...], Any], Any]] = {
-    "numpy.dtype": _dtype,
-    **{f"{core}.multiarray._reconstruct": _array for core in _CORES},
+    "numpy.dtype": _finish_dtype,
+    **{f"{core}.multiarray._reconstruct": _finish_array for core in _CORES},
 }

@@ -26,17 +26,17 @@ def state_of(value: Any) -> Any:
         attributes = value.attributes
         is_module = all(isinstance(attributes.get(key), dict) for key in ("_parameters", "_buffers", "_modules"))
         if is_module:
-            return _module_state(value)
+            return _module_state_dict(value)
         is_optimizer = {"defaults", "state", "param_groups"} <= attributes.keys()
         if is_optimizer:
-            return _optimizer_state(attributes)
+            return _optimizer_state_dict(attributes)
         is_scheduler = {"optimizer", "last_epoch"} <= attributes.keys()
         if is_scheduler:
             return {key: item for key, item in attributes.items() if key != "optimizer"}
     return unwrapped(value)
 
 
-def _module_state(root: Instance) -> dict[str, Any]:
+def _module_state_dict(root: Instance) -> dict[str, Any]:
     """Lists the parameters and persistent buffers of a module and its descendants, in torch's order."""
     state: dict[str, Any] = collections.OrderedDict()
     pending = [_PendingModule("", root, 0)]
@@ -60,7 +60,7 @@ def _module_state(root: Instance) -> dict[str, Any]:
     return state
 
 
-def _optimizer_state(attributes: dict[str, Any]) -> dict[str, Any]:
+def _optimizer_state_dict(attributes: dict[str, Any]) -> dict[str, Any]:
     """Replaces the parameters, by which a live optimizer keys its state, with their positions."""
     positions: dict[Any, int] = {}
     groups = []

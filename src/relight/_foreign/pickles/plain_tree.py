@@ -19,7 +19,7 @@ _SMALL_BULK = 16  # Repeats of a leaf with less bulk than this aren't tracked.
 
 def plain(graph: Any) -> Any:
     """Returns a copy without cycles, in which each object that only wraps data is replaced by that data."""
-    return Copier().copy(graph)
+    return GraphCopier().copy(graph)
 
 
 def unwrapped(value: Any) -> Any:
@@ -84,7 +84,7 @@ class _CopiedValue:
     height: int  # the levels of nesting inside it
 
 
-class Copier:
+class GraphCopier:
     """Copies values of one graph as `plain` does. Only one thread may use it.
 
     A value that is met again, even in a later call, gets the same copy. Whoever stores the tree will write such a value

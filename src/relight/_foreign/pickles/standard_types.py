@@ -73,7 +73,7 @@ def _deque(items: Any = (), maxlen: Any = None) -> Any:
     return NotImplemented
 
 
-def _size(sizes: Any = ()) -> Any:
+def _torch_size(sizes: Any = ()) -> Any:
     if type(sizes) is tuple and all(type(size) is int for size in sizes):
         return torch.Size(sizes)
     return NotImplemented
@@ -127,6 +127,6 @@ BUILDERS: Builders = {
     "pathlib.PurePosixPath": _taking(pathlib.PurePosixPath, str),
     "pathlib.PureWindowsPath": _taking(pathlib.PureWindowsPath, str),
     "pathlib.WindowsPath": _taking(_windows_path, str),
-    "torch.Size": _size,
+    "torch.Size": _torch_size,
     "torch.device": _taking(_device, str, int),
 }

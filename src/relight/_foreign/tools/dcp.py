@@ -188,13 +188,13 @@ def _list_values(entries: dict[str, Instance], records: _Records) -> dict[str, A
     values: dict[str, Any] = {}
     for key, entry in entries.items():
         if "chunks" in entry.attributes:
-            values[key] = _make_tensor(key, entry.attributes, records)
+            values[key] = _make_chunked_tensor(key, entry.attributes, records)
         else:
             values[key] = records[key, None]
     return values
 
 
-def _make_tensor(key: str, entry: dict[str, Any], records: _Records) -> ChunkedTensor:
+def _make_chunked_tensor(key: str, entry: dict[str, Any], records: _Records) -> ChunkedTensor:
     """Makes a tensor from its entry in the index, and marks those of its records that are raw."""
     properties = entry["properties"].state
     # Newer versions of torch pickle the properties as a tuple that starts with the dtype.

@@ -127,19 +127,19 @@ def _arrange_list(value: Any, format: str) -> Arrangement | None:
     """Arranges a short list that has a model in it, such as `[model.state_dict(), optimizer.state_dict(), epoch]`."""
     if not isinstance(value, list | tuple) or len(value) > _MAX_CANDIDATES:
         return None
-    kinds = [_kind_of(state_of(item)) for item in value]
-    if "model" not in kinds:
+    roles = [_role_of(state_of(item)) for item in value]
+    if "model" not in roles:
         return None
     components = {}
     origins = {}
-    for position, kind in enumerate(kinds):
-        name = numbered(kind, kinds[:position].count(kind))
+    for position, role in enumerate(roles):
+        name = numbered(role, roles[:position].count(role))
         components[name] = value[position]
         origins[name] = (position,)
     return Arrangement(format, components, origins=origins)
 
 
-def _kind_of(state: Any) -> str:
+def _role_of(state: Any) -> str:
     if is_state_dict(state):
         return "model"
     if is_optimizer_state(state):

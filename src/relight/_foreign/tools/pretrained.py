@@ -9,7 +9,7 @@ from relight._base.text import shorten
 from relight._foreign.component_names import dig
 from relight._foreign.files.file_kinds import listed_file, read_file, read_json
 from relight._foreign.files.file_metadata import FileMetadata
-from relight._foreign.files.safetensors import Weights
+from relight._foreign.files.safetensors import SafetensorsDict
 from relight._foreign.limits import damaged, parsing
 from relight._foreign.source import Arrangement
 from relight._source.source import Damage
@@ -30,7 +30,7 @@ CONFIG_FILES = ("config.json", "adapter_config.json")
 _LIBRARY_METADATA = ("format", "DCP_VERSION", "DCP_SHARDING_INFO")  # keys of a header that aren't the user's
 
 
-def arrange(weights: Weights) -> Arrangement:
+def arrange(weights: SafetensorsDict) -> Arrangement:
     """Arranges a lone safetensors file. The user's own strings in its header become the config."""
     notes = {
         key: text
@@ -45,18 +45,18 @@ def with_ties(weights: Any) -> Any:
 
     safetensors' `save_model` stores a tied weight once, and maps each name that it dropped to the one that it kept.
     """
-    if not isinstance(weights, Weights):
+    if not isinstance(weights, SafetensorsDict):
         return weights
     return weights | {name: weights[kept] for name, kept in weights.metadata.items() if _is_tie(weights, name)}
 
 
-def _is_tie(weights: Weights, key: str) -> bool:
+def _is_tie(weights: SafetensorsDict, key: str) -> bool:
     return key != "format" and key not in weights and weights.metadata[key] in weights
 
 
 def as_loaded(value: Any) -> Any:
     """Returns a file's value as its own library would, which for safetensors is a plain dict."""
-    return dict(value) if isinstance(value, Weights) else value
+    return dict(value) if isinstance(value, SafetensorsDict) else value
 
 
 def weights_name(folder: Folder, entries: Mapping[str, Entry]) -> str | None:
@@ -92,7 +92,7 @@ def read_weights(folder: Folder, entries: Mapping[str, Entry], name: str) -> Fil
 
 
 def format_of(weights: FileMetadata) -> str:
-    return "safetensors" if isinstance(weights.value, Weights) else "torch"
+    return "safetensors" if isinstance(weights.value, SafetensorsDict) else "torch"
 
 
 def read_config(folder: Folder, entries: Mapping[str, Entry]) -> Any:
@@ -132,8 +132,8 @@ def _merge(shards: Mapping[str, FileMetadata], weight_map: Mapping[str, str]) ->
         if key not in shards[name].value:
             raise ValueError(f"it places {key} in {name}, which doesn't have it")
         merged[key] = shards[name].value[key]
-    if not all(isinstance(shard.value, Weights) for shard in shards.values()):
+    if not all(isinstance(shard.value, SafetensorsDict) for shard in shards.values()):
         return merged
-    weights = Weights(merged)
+    weights = SafetensorsDict(merged)
     weights.metadata = {key: text for shard in shards.values() for key, text in shard.value.metadata.items()}
     return weights

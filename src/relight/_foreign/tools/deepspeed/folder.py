@@ -10,7 +10,7 @@ from relight._base.text import shorten
 from relight._base.tree import empty_like
 from relight._foreign.component_names import dig, renamed
 from relight._foreign.files.file_metadata import FileMetadata
-from relight._foreign.files.widened import Widener
+from relight._foreign.files.widener import Widener
 from relight._foreign.limits import checked_shape, damaged, parsing
 from relight._foreign.pickles.plain_tree import unwrapped
 from relight._foreign.run_folders import read_pointer

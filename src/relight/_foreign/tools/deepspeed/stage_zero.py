@@ -67,7 +67,7 @@ class _Candidates:
                 first_names.setdefault(value, name)
         self._weights = {name: weight for weight, name in first_names.items()}
         samples = _read_samples(list(first_names), 0)
-        self._samples = {name: _bytes(sample) for name, sample in zip(self._weights, samples, strict=True)}
+        self._samples = {name: _raw_bytes(sample) for name, sample in zip(self._weights, samples, strict=True)}
 
     def take_flat(self, vector: StoredTensor) -> dict[str, tuple[int, ...]]:
         """Returns the shapes, by name, of the weights whose masters lie end to end in `vector`."""
@@ -84,7 +84,7 @@ class _Candidates:
         """Returns the name of the weight whose master starts at that offset."""
         (sample,) = _read_samples([master], offset)
         room = math.prod(master.shape) - offset
-        rounded = {dtype: _bytes(sample.to(dtype)) for dtype in {weight.dtype for weight in self._weights.values()}}
+        rounded = {dtype: _raw_bytes(sample.to(dtype)) for dtype in {weight.dtype for weight in self._weights.values()}}
         matches = []
         for name, weight in self._weights.items():
             fits = math.prod(weight.shape) <= room if is_flat else weight.shape == master.shape
@@ -112,5 +112,5 @@ def _read_samples(tensors: Sequence[StoredTensor], offset: int) -> list[torch.Te
     return samples
 
 
-def _bytes(values: torch.Tensor) -> bytes:
+def _raw_bytes(values: torch.Tensor) -> bytes:
     return values.view(torch.uint8).numpy().tobytes()
