@@ -8,6 +8,7 @@ import shutil
 import signal
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
@@ -273,6 +274,46 @@ def test_convert_hands_a_run_back_to_stock_trainer(lora):
         relight.convert("run", "back/checkpoint-2", to="trainer")
     assert "tokenizer.json" in os.listdir("back/checkpoint-2")
     assert torch.equal(trained(new_trainer("back", **arguments), True), expected)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_stock_trainer_cannot_go_on_from_our_folder_with_a_new_optimizer(lora):
+    if lora:
+        pytest.importorskip("peft")
+    new_trainer("run", {"mirror": "mirror"}, max_steps=1, lora=lora).train()
+    stock = new_trainer("mirror", max_steps=2, lora=lora)
+    with pytest.raises(ValueError, match=r"relight convert .* --to trainer"):
+        stock.train(True)
+    assert stock.state.global_step == 1
+    assert Path("run/checkpoint-1/rng_state_0.pth").exists()  # With several ranks, Trainer reads this one.
+
+
+def test_the_hub_gets_no_lock_and_only_one_of_our_checkpoints_as_the_last(monkeypatch):
+    from huggingface_hub.utils import filter_repo_objects
+
+    hub = set()
+
+    def upload(*_, folder_path, path_in_repo=".", ignore_patterns=None, delete_patterns=(), **__):
+        there = [str(path.relative_to(path_in_repo)) for path in hub if path.is_relative_to(path_in_repo)]
+        for name in filter_repo_objects(there, allow_patterns=delete_patterns):
+            hub.remove(Path(path_in_repo, name))
+        names = [str(path.relative_to(folder_path)) for path in Path(folder_path).rglob("*") if path.is_file()]
+        hub.update(Path(path_in_repo, name) for name in filter_repo_objects(names, ignore_patterns=ignore_patterns))
+        return types.SimpleNamespace(done=lambda: True)
+
+    monkeypatch.setattr("huggingface_hub.HfApi.upload_folder", upload)
+    monkeypatch.setattr(transformers.trainer, "upload_folder", upload, raising=False)
+    trainer = new_trainer("run", {}, max_steps=2, hub_strategy="checkpoint")
+    trainer.args.push_to_hub, trainer.push_in_progress, trainer.hub_model_id = True, None, "no/repository"
+    hub.add(Path("last-checkpoint/notes.json"))
+    trainer.train()
+    assert {path.name for path in hub if path.parent.name} == {*os.listdir("run/checkpoint-2"), "notes.json"}
+
+    monkeypatch.setattr(trainer, "create_model_card", lambda **_: None)
+    Path("run/.relight-superseded").touch()
+    trainer.push_to_hub()
+    top = {path.name for path in hub if not path.parent.name}
+    assert top == {"config.json", "generation_config.json", "model.safetensors", "training_args.bin"}
 
 
 def test_the_command_line_prunes_our_plain_files_and_nothing_of_anyone_elses():

@@ -12,6 +12,7 @@ import transformers
 from transformers import Trainer
 
 from relight._base.errors import CheckpointWarning, UnsupportedValueError
+from relight._integrations.trainer import hub_uploads
 from relight._integrations.trainer.batches import EpochBatches
 from relight._integrations.trainer.evaluation_loaders import EvaluationLoaders
 
@@ -180,6 +181,10 @@ class _Outer:
         if not (self._relight_session and self._relight_session.load_best()):
             _after_outer(self)._load_best_model()
 
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        with _with_adapted_uploads():
+            return _after_outer(self).push_to_hub(*args, **kwargs)
+
 
 class _Inner(Trainer):  # type: ignore[misc]
     """The override that comes after those of Trainer's subclasses, so that what they add to a save still happens."""
@@ -216,7 +221,8 @@ def write_model(trainer: Any, folder: str) -> None:
 
 
 def push(trainer: Any, folder: str) -> None:
-    trainer._push_from_checkpoint(folder)
+    with _with_adapted_uploads():
+        trainer._push_from_checkpoint(folder)
 
 
 def finish_push(trainer: Any) -> None:
@@ -296,22 +302,30 @@ def _with_hooks(cls: type) -> type:
 
 
 @contextlib.contextmanager
-def _without_skipping() -> Iterator[None]:
-    """Stands in for `get_resumed_dataloader` in the versions that call Accelerate's function directly."""
-    if hasattr(Trainer, "get_resumed_dataloader"):
-        yield
-        return
+def _wrapping(**wrappers: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces each of these functions in Trainer's module by `wrapper(function)`, if this version imports it."""
     namespace = vars(inspect.getmodule(Trainer))
-    original = namespace["skip_first_batches"]
-
-    def skip(loader: Any, count: int) -> Any:
-        return loader if isinstance(loader, EpochBatches) else original(loader, count)
-
-    namespace["skip_first_batches"] = skip
+    originals = {name: namespace[name] for name in wrappers if name in namespace}
+    namespace.update({name: wrappers[name](original) for name, original in originals.items()})
     try:
         yield
     finally:
-        namespace["skip_first_batches"] = original
+        namespace.update(originals)
+
+
+def _without_skipping() -> contextlib.AbstractContextManager[None]:
+    """Stands in for `get_resumed_dataloader` in the versions that call Accelerate's function directly."""
+    if hasattr(Trainer, "get_resumed_dataloader"):
+        return contextlib.nullcontext()
+
+    def unless_ours(skip: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+        return lambda loader, count: loader if isinstance(loader, EpochBatches) else skip(loader, count)
+
+    return _wrapping(skip_first_batches=unless_ours)
+
+
+def _with_adapted_uploads() -> contextlib.AbstractContextManager[None]:
+    return _wrapping(upload_folder=hub_uploads.adapted, hf_api=hub_uploads.adapted_client)
 
 
 def _require_names() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from relight._api.single_folder import SingleFolder
 from relight._base.errors import CheckpointWarning
 from relight._foreign.tools.trainer import STATE
-from relight._integrations.trainer import hooks, model_files, stock_folders
+from relight._integrations.trainer import hooks, model_files, stock_folders, stock_guard
 from relight._integrations.trainer.components import TrainerStateText
 from relight._integrations.trainer.rotation import Rotation
 from relight._integrations.trainer.trainer_run import PlainFiles
@@ -145,6 +145,8 @@ class OutputFolder:
         def give(commit: Commit) -> dict[str, bytes]:
             stock_folders.make_way(Path(commit.folder.location), keeps_weights=has_weights)
             index = {} if has_weights or has_adapters else model_files.index(commit)
-            return files | index | {STATE: model_files.as_json(json.loads(state))}
+            # With `save_only_model`, there is no optimizer to lose.
+            guard = stock_guard.files() if "optimizer" in commit.root.components else {}
+            return files | index | guard | {STATE: model_files.as_json(json.loads(state))}
 
         return give
