@@ -19,7 +19,15 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
     TensorStorageMetadata,
 )
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    WriteItem,
+)
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 
 from relight._api.checkpoint import StorageOptions, find, source_of
@@ -78,7 +86,13 @@ class _Located:
 
 
 class _Orders(NamedTuple):
-    """What the coordinator tells each rank."""
+    """What the coordinator tells each rank.
+
+    Attributes:
+        members: The ranks that take part in the save.
+        session: A name that tells this save's meeting from any other.
+        uneven: The paths of the dicts whose keys differ between ranks.
+    """
 
     members: list[int]
     session: str
@@ -230,7 +244,7 @@ class Reader(_Located, StorageReader):
             own = _by_key(contents)
             aliases = {}
         self._stored = {key: value for key, (_, value) in (aliases | own).items()}
-        entries = dcp_keys.Entries(_describe_all(own), _describe_all(aliases))
+        entries = dcp_keys.Entries(_metadata_by_key(own), _metadata_by_key(aliases))
         storage_meta = StorageMeta(checkpoint_id=self._path, save_id=save_id, load_id=self.load_id)
         return Metadata(entries, {key: path for key, (path, _) in own.items()}, storage_meta=storage_meta)
 
@@ -248,38 +262,49 @@ class Reader(_Located, StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> torch.futures.Future[None]:
         source = self._source
         stored = {item.storage_index.fqn: self._stored[item.storage_index.fqn] for item in plan.items}
-        if differing := [key for key, value in stored.items() if any(isinstance(v, PerRank) for _, v in walk(value))]:
-            _warn(source, "these differed between the ranks that saved them, and are the first one's", differing)
-        tensors = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
-        requests = [
-            Request(
-                _first(stored[item.storage_index.fqn]),
-                Box(tuple(item.storage_offsets), tuple(item.lengths)),
-                planner.resolve_tensor(item).detach(),
-            )
-            for item in tensors
-        ]
-        pairs = list(zip(tensors, requests, strict=True))
-        if cast := [item.storage_index.fqn for item, request in pairs if request.stored.dtype != request.target.dtype]:
-            _warn(source, "these are cast to the live tensors' dtypes", cast)
-        others = {key: value for key, value in stored.items() if not isinstance(_first(value), StoredTensor)}
-        others = dcp_buffers.with_buffers(others)
-        warn_of_lost_classes(lost_classes(others), source.path)
-        others = values.materialize(source, picklable(others))
+        differing = [key for key, value in stored.items() if _differs_between_ranks(value)]
+        _warn_of(differing, source, "these differed between the ranks that saved them, and are the first one's")
+
+        tensor_items = [item for item in plan.items if item.type != LoadItemType.BYTE_IO]
+        reads = [(item, _read_request(item, stored[item.storage_index.fqn], planner)) for item in tensor_items]
+        cast = [item.storage_index.fqn for item, request in reads if request.stored.dtype != request.target.dtype]
+        _warn_of(cast, source, "these are cast to the live tensors' dtypes")
+        others = _read_all_but_tensors(source, stored)
+
+        requests = [request for _, request in reads]
         devices.mark_changed([request.target for request in requests])
         try:
             source.fill(requests)
         finally:
             source.finish()
-        for item, request in pairs:
+        for item, request in reads:
             planner.commit_tensor(item, request.target)
         for item in plan.items:
             if item.type == LoadItemType.BYTE_IO:
                 # A planner takes only a pickle. This one is of a value that was read as data, and stays in memory.
-                torch.save(others[item.storage_index.fqn], buffer := io.BytesIO())
+                buffer = io.BytesIO()
+                torch.save(others[item.storage_index.fqn], buffer)
                 buffer.seek(0)
                 planner.load_bytes(item, buffer)
         return _finished(None)
+
+
+def _differs_between_ranks(value: Any) -> bool:
+    return any(isinstance(inner, PerRank) for _, inner in walk(value))
+
+
+def _read_request(item: ReadItem, stored: Any, planner: LoadPlanner) -> Request:
+    box = Box(tuple(item.storage_offsets), tuple(item.lengths))
+    return Request(_first(stored), box, planner.resolve_tensor(item).detach())
+
+
+def _read_all_but_tensors(source: Source, stored: dict[str, Any]) -> dict[str, Any]:
+    """Reads the values that DCP's own writer would have pickled, by key."""
+    others = {key: value for key, value in stored.items() if not isinstance(_first(value), StoredTensor)}
+    others = dcp_buffers.with_buffers(others)
+    warn_of_lost_classes(lost_classes(others), source.path)
+    read: dict[str, Any] = values.materialize(source, picklable(others))
+    return read
 
 
 def _by_key(tree: Any) -> dict[str, tuple[dcp_keys.Path, Any]]:
@@ -291,11 +316,11 @@ def _first(value: Any) -> Any:
     return value.first if isinstance(value, PerRank) else value
 
 
-def _describe_all(leaves: dict[str, tuple[dcp_keys.Path, Any]]) -> dict[str, Any]:
-    return {key: _describe(value) for key, (_, value) in leaves.items()}
+def _metadata_by_key(leaves: dict[str, tuple[dcp_keys.Path, Any]]) -> dict[str, Any]:
+    return {key: _storage_metadata(value) for key, (_, value) in leaves.items()}
 
 
-def _describe(value: Any) -> Any:
+def _storage_metadata(value: Any) -> Any:
     if not isinstance(stored := _first(value), StoredTensor):
         return BytesStorageMetadata()
     # One chunk, however it was split: a source reads any box.
@@ -304,8 +329,9 @@ def _describe(value: Any) -> Any:
     return TensorStorageMetadata(TensorProperties(stored.dtype), size, [whole])
 
 
-def _warn(source: Source, what: str, keys: list[str]) -> None:
-    warnings.warn(f"{source.path}: {what}: {shorten(dict.fromkeys(keys))}.", CheckpointWarning, 3)
+def _warn_of(keys: list[str], source: Source, what: str) -> None:
+    if keys:
+        warnings.warn(f"{source.path}: {what}: {shorten(dict.fromkeys(keys))}.", CheckpointWarning, 3)
 
 
 def _finished(result: Any) -> torch.futures.Future[Any]:

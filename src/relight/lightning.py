@@ -70,7 +70,7 @@ def attach(trainer: T, **options: Any) -> T:
     check_options(options, "Lightning", _REFUSED)
     require_usable(trainer)
     strategy = trainer.strategy  # type: ignore[attr-defined]
-    if _is_routed(strategy):
+    if _is_taken_over(strategy):
         raise ValueError("This trainer has been attached already. Attach it once, with all the options.")
     plugin = _plugin_in_place_of(strategy.checkpoint_io)
     plugin._store = Store(Options(**vars(plugin._store.options) | options))
@@ -203,7 +203,7 @@ def _watch_sharded_strategies(package: str) -> None:
     def with_takeover(set_up: Callable[[Any], None]) -> Callable[[Any], None]:
         @functools.wraps(set_up)
         def setup_environment(strategy: Any) -> None:
-            if isinstance(strategy._checkpoint_io, CheckpointIO) and not _is_routed(strategy):
+            if isinstance(strategy._checkpoint_io, CheckpointIO) and not _is_taken_over(strategy):
                 sharded.take_over(strategy, strategy._checkpoint_io._store)
             set_up(strategy)
 
@@ -215,5 +215,6 @@ def _watch_sharded_strategies(package: str) -> None:
             cls.setup_environment = with_takeover(cls.setup_environment)
 
 
-def _is_routed(strategy: Any) -> bool:
+def _is_taken_over(strategy: Any) -> bool:
+    """Whether `attach` or the plugin has already replaced the strategy's own saving and loading."""
     return "load_checkpoint" in vars(strategy)

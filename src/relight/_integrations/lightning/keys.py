@@ -37,7 +37,7 @@ def to_components(checkpoint: Mapping[str, Any], path: str) -> tuple[Arrangement
         return Arrangement("relight", {_BARE: checkpoint} if is_bare else dict(checkpoint)), None
 
     stored = {f"user_{key}" if _OURS.fullmatch(str(key)) else key: value for key, value in checkpoint.items()}
-    stored |= {key: _as_data(stored[key]) for key in HYPERPARAMETERS if key in stored}
+    stored |= {key: _storable_settings(stored[key]) for key in HYPERPARAMETERS if key in stored}
     stored |= {key: getattr(stored[key], "__name__", stored[key]) for key in CLASS_OF_HYPERPARAMETERS if key in stored}
     arrangement = lightning.arrange(stored)
     assert arrangement
@@ -98,7 +98,7 @@ def _scores(callbacks: Mapping[str, Any], path: str) -> dict[str, Any]:
 
 
 def with_settings_rebuilt(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Undoes `_as_data`, in a tree that hasn't been read yet."""
+    """Undoes `_storable_settings`, in a tree that hasn't been read yet."""
     checkpoint = checkpoint | {key: map_tree(_rebuilt, checkpoint[key]) for key in HYPERPARAMETERS if key in checkpoint}
     for key in CLASS_OF_HYPERPARAMETERS:
         if key in checkpoint:
@@ -107,17 +107,17 @@ def with_settings_rebuilt(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return checkpoint
 
 
-def _as_data(value: Any) -> Any:
+def _storable_settings(value: Any) -> Any:
     """`save_hyperparameters` keeps whatever the constructor was given. Of code, only the name can be stored."""
     if _omegaconf() and _omegaconf().OmegaConf.is_config(value):
         return Node("object", "OmegaConf", labels.config_of({"": value})[""])
     if isinstance(value, Mapping):
-        items = {key: _as_data(child) for key, child in value.items()}
+        items = {key: _storable_settings(child) for key, child in value.items()}
         return Node("object", "AttributeDict", items) if type(value).__name__ == "AttributeDict" else items
     if type(value) in (list, tuple):
-        return type(value)(map(_as_data, value))
+        return type(value)(map(_storable_settings, value))
     if isinstance(value, argparse.Namespace):
-        return argparse.Namespace(**{key: _as_data(child) for key, child in vars(value).items()})
+        return argparse.Namespace(**{key: _storable_settings(child) for key, child in vars(value).items()})
     try:
         if not ADAPTERS.find(value):
             capture({"": value}, ADAPTERS)

@@ -126,9 +126,8 @@ class Mirror:
             if not isinstance(error, CheckpointError):
                 raise
             self._error = error
-            with contextlib.suppress(
-                CheckpointWarning
-            ):  # A filter may have made it an error, which nobody would catch.
+            # A filter may have made the warning an error, which nobody would catch on this thread.
+            with contextlib.suppress(CheckpointWarning):
                 warnings.warn(f"Could not copy to the mirror {self.folder}: {error}", CheckpointWarning, stacklevel=1)
 
     def _take_turn(self) -> bool:

@@ -102,7 +102,7 @@ def is_resumable(commit: Commit) -> bool:
     return "callbacks" in commit.root.components
 
 
-def whole(folder: Folder) -> Folder:
+def whole_or_earlier(folder: Folder) -> Folder:
     """`folder`, or what came before it if Lightning takes it for the newest and its first write was cut short."""
     parent = folder.parent()
     entry = parent.stat(folder.name)

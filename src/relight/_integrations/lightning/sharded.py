@@ -33,7 +33,7 @@ def keep_shards(strategy: Any) -> None:
 
 
 def take_over(strategy: Any, store: Store) -> None:
-    """Routes the strategy of a trainer that has the plugin, and isn't attached."""
+    """Has the strategy save and load through `store`. It is for a trainer that has the plugin, and isn't attached."""
     keep_shards(strategy)
     override(strategy, "save_checkpoint", functools.partial(_save, strategy, store))
     override(strategy, "load_checkpoint", functools.partial(_load, strategy, store))

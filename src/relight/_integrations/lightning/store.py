@@ -92,7 +92,7 @@ class Store:
         """Collective. Saves Lightning's dict. With the `strategy`, relight knows whose tensors those in it are."""
         began = time.perf_counter()
         folder = self._writable(self.locate(path) if storage_options is None else locate(path, storage_options))
-        request = _request(checkpoint, folder, strategy, began)
+        request = _save_request(checkpoint, folder, strategy, began)
         saver = self._saver
         if not (self.options.background and _is_scheduled(sys._getframe())):
             self._saver.wait()
@@ -157,7 +157,7 @@ class Store:
 def open_checkpoint(path: Location, storage_options: StorageOptions, rank: int = 0) -> tuple[Source, dict[str, Any]]:
     """Returns the dict that `rank` saved, or rank 0's if there was no such rank, with its tensors unread."""
     folder = locate(path, storage_options)
-    chosen = paths.whole(folder)
+    chosen = paths.whole_or_earlier(folder)
     source = open_source(path if chosen is folder else chosen.location, storage_options)
     if not source.has_own_keys:
         saved_by = rank if rank < (source.world_size or 1) else 0
@@ -184,7 +184,7 @@ def live_state(strategy: Any) -> dict[str, Any]:
     return {"model": strategy.model} | keys.numbered_all("optimizer", strategy.optimizers)
 
 
-def _request(checkpoint: Mapping[str, Any], folder: Folder, strategy: Any, began: float) -> SaveRequest:
+def _save_request(checkpoint: Mapping[str, Any], folder: Folder, strategy: Any, began: float) -> SaveRequest:
     arrangement, origin = keys.to_components(checkpoint, folder.location)
     label = Label(
         step=arrangement.step,

@@ -74,7 +74,7 @@ class CallbackStates:
     def state_dict(self) -> dict[str, Any]:
         if self._held is not None:
             return dict(self._held)
-        return {name: _state_of(callback) for name, callback in self._stateful().items()}
+        return {name: _callback_state(callback) for name, callback in self._stateful().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._held = state
@@ -124,7 +124,7 @@ def _has_state_dict(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-def _state_of(callback: Any) -> dict[str, Any]:
+def _callback_state(callback: Any) -> dict[str, Any]:
     state = {}
     if isinstance(callback, ExportableState):
         state["exported"] = callback.state()

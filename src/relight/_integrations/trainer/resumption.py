@@ -29,7 +29,7 @@ from relight._state.restorer import PARTLY_LOADED
 
 logger = logging.getLogger("relight")
 
-_PLACE = ("loader", "evaluation", "progress")
+_PLACE = ("loader", "evaluation", "progress")  # The components that say where in the data the loop is.
 
 
 class Resumed(NamedTuple):
@@ -178,7 +178,7 @@ class Resumption:
                 misfit = misfit or error
                 continue
             if misfit:
-                logger.warning("The place in the data is worked out from the step, since the stored one: %s", misfit)
+                logger.warning("The stored place in the data doesn't fit, so the step decides it. %s", misfit)
             return report
         raise AssertionError
 

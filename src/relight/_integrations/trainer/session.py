@@ -83,8 +83,8 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._start = self._start or self._open()
         loop.load_state(None)
         loop.prepare()
-        self._parts = Resumption(self._trainer, loop, self._run, self._state, self._output)
-        self._resumed = self._parts.resume(self._start)
+        self._resumption = Resumption(self._trainer, loop, self._run, self._state, self._output)
+        self._resumed = self._resumption.resume(self._start)
         self._batches = None
         self._has_begun = False
         self._is_in_update = False
@@ -99,11 +99,11 @@ class Session(TrainerCallback):  # type: ignore[misc]
     def open_epoch(self, epoch: int) -> EpochBatches:
         taken = self._resumed.position.batches if self._batches is None else 0
         self._catch_up()
-        self._batches = EpochBatches(self._parts.original_loader, self._parts.loader, epoch, taken)
+        self._batches = EpochBatches(self._resumption.original_loader, self._resumption.loader, epoch, taken)
         if self._resumed.is_finished:  # Only what follows the last update is left to do.
             self._batches.stop()
             self._trainer.control.should_training_stop = True
-        progress = self._parts.progress
+        progress = self._resumption.progress
         progress.epoch = epoch
         progress.is_epoch_over = False
         progress.was_stopped = progress.was_stopped and self._resumed.is_finished
@@ -117,7 +117,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         self._run.wait_snapshot()  # Callbacks and optimizers may swap other weights in.
         yield
         if self._trainer.control.should_training_stop and not was_stopping:
-            self._parts.progress.was_stopped = True
+            self._resumption.progress.was_stopped = True
 
     def save(self) -> None:
         """Stands in for Trainer's save."""
@@ -182,7 +182,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         path = self._trainer.state.best_model_checkpoint
         if not commits.is_checkpoint(locate(path)):
             return False
-        restore({"model": self._parts.model}, path)
+        restore({"model": self._resumption.model}, path)
         self._output.keep_only_best()
         return True
 
@@ -205,11 +205,11 @@ class Session(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._is_in_update = False
-        self._parts.progress.has_gradients = False
+        self._resumption.progress.has_gradients = False
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._parts.progress.is_epoch_over = True
-        self._parts.progress.has_gradients = self._is_in_update
+        self._resumption.progress.is_epoch_over = True
+        self._resumption.progress.has_gradients = self._is_in_update
         self._is_in_update = False
         if self._batches is not None and not control.should_training_stop:
             self._batches.end()
@@ -265,12 +265,13 @@ class Session(TrainerCallback):  # type: ignore[misc]
         if self._has_begun:
             return
         self._has_begun = True
-        self._parts.callbacks.hand_over()
+        self._resumption.callbacks.hand_over()
         if self.is_catching_up:
             self.is_catching_up = False
             self._undo_repeat()
             if self._resumed.has_place:
-                hooks.set_unlogged_loss(self._trainer, self._parts.progress.loss, self._parts.progress.last_logged)
+                progress = self._resumption.progress
+                hooks.set_unlogged_loss(self._trainer, progress.loss, progress.last_logged)
             self._output.mend(self._trainer.state.global_step)
             generators.restore(self._generators)
             if self._resumed.is_due and self._trainer.state.global_step not in self._output.rotation:
@@ -283,7 +284,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
             return
         before.put_back_settings()
         if self._run.on_any_rank(before.have_weights_changed()):
-            self._parts.restore_weights_again(self._options)
+            self._resumption.restore_weights_again(self._options)
 
     def _save_again(self) -> None:
         """Makes up for a save of which a kill has left only the snapshot in memory."""
@@ -311,7 +312,7 @@ class Session(TrainerCallback):  # type: ignore[misc]
         batches = self._batches
         if batches is None:  # It is still as it was restored.
             return
-        progress = self._parts.progress
+        progress = self._resumption.progress
         progress.batches = batches.taken
         progress.loss, progress.last_logged = hooks.unlogged_loss(self._trainer)
         if self._trainer.control.should_epoch_stop or batches.has_given_all():
@@ -319,4 +320,4 @@ class Session(TrainerCallback):  # type: ignore[misc]
 
     def _seen_by_callbacks(self) -> object:
         """What `on_save` may change that a checkpoint holds too."""
-        return generators.capture(), self._parts.callbacks.exported()
+        return generators.capture(), self._resumption.callbacks.exported()

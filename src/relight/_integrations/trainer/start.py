@@ -13,6 +13,7 @@ from relight._base.errors import CheckpointError, CheckpointNotFoundError, Check
 from relight._foreign.tools.trainer import STATE
 from relight._integrations.trainer import stock_folders
 from relight._integrations.trainer.rotation import best_named_by
+from relight._integrations.trainer.trainer_run import TRAINER_STATE
 from relight._native import commits, schema
 from relight._native.commits import Commit
 from relight._native.copier import Copier
@@ -86,7 +87,7 @@ def choose(request: Any, output_dir: Path, own: list[Commit], storage_options: S
     if is_local and path.is_dir() and stock_folders.is_whole(path):
         return Start(stock=str(path))
     found = find(request, storage_options)
-    if not isinstance(found, Commit) or "trainer_state" not in found.root.components:
+    if not isinstance(found, Commit) or TRAINER_STATE not in found.root.components:
         raise CheckpointNotFoundError(
             f"{locate(request, storage_options)} is not a finished checkpoint of a Trainer's. Name a checkpoint-N "
             "folder. To start from a model's weights alone, load them before making the Trainer."
@@ -110,12 +111,12 @@ def bring_back(folder: Folder, mirror: Folder) -> None:
             for commit in mirrored:
                 if (commit is mirrored[-1] or commit.root.step == best) and commit.root.attempt not in present:
                     with contextlib.suppress(CheckpointError):
-                        _copy(commit, place)
+                        _copy_into(commit, place)
         finally:
             place.close()
 
 
-def _copy(commit: Commit, place: Place) -> None:
+def _copy_into(commit: Commit, place: Place) -> None:
     folder = place.folder_for(commit.root.step or 0, partial=False, for_trainer=True)
     if folder.stat(STATE) and not commits.is_step_of_run(folder):
         return  # Stock Trainer has saved this step since.

@@ -59,7 +59,7 @@ def make_way(folder: Path, keeps_weights: bool) -> None:
     (folder / STATE).unlink(missing_ok=True)  # It goes first, since it says that the rest is there.
     for path in folder.iterdir():
         if _TRAINING_STATE.fullmatch(path.name) or (_WEIGHTS.fullmatch(path.name) and not keeps_weights):
-            _delete(path)
+            _delete_file_or_folder(path)
 
 
 def delete(folder: Path) -> None:
@@ -72,7 +72,7 @@ def delete(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _delete(path: Path) -> None:
+def _delete_file_or_folder(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
