@@ -99,10 +99,10 @@ class Planner(Protocol):
         into a new tensor like the live one.
         """
 
-    def plan_parameter_state(self, parameter: torch.Tensor, live: Any, stored: StoredTensor) -> Thunk:
+    def plan_parameter_state(self, parameter: torch.Tensor, live: Any, stored: StoredTensor, is_cast: bool) -> Thunk:
         """Plans a tensor of optimizer state, which gets the device, strides and sharding of its parameter.
 
-        `live` is what the optimizer holds in its place now, or None.
+        `live` is what the optimizer holds in its place now, or None. With `is_cast`, it gets the parameter's dtype too.
         """
 
     def plan_buckets(self, path: str, wrapper: torch.nn.Module, buckets: Buckets) -> None:

@@ -40,6 +40,13 @@ def are_zeroed(parameters: list[torch.Tensor]) -> bool:
     return bool(samples) and not any(sample.any() for sample in samples)
 
 
+def gradient_dtype(parameter: torch.Tensor) -> torch.dtype | None:
+    """The dtype that a parameter's gradient must have, or None if any will do. Newer torch lets the user choose it."""
+    if not parameter.is_leaf:
+        return parameter.dtype
+    return getattr(parameter, "grad_dtype", parameter.dtype)
+
+
 class ParameterFlags:
     """Collects from the adapters how the saved run's parameters differed, and settles that once all is loaded."""
 

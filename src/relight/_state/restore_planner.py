@@ -155,9 +155,8 @@ class RestorePlanner:
     ) -> Thunk:
         return self._values.plan_tensor(live, stored, path, owner, in_place)
 
-    def plan_parameter_state(self, parameter: torch.Tensor, live: Any, stored: StoredTensor) -> Thunk:
-        # State that had its parameter's dtype follows a cast of the parameter, or the next step would fail.
-        return self._targets.plan_companion(parameter, live, stored, follow_cast=True)
+    def plan_parameter_state(self, parameter: torch.Tensor, live: Any, stored: StoredTensor, is_cast: bool) -> Thunk:
+        return self._targets.plan_companion(parameter, live, stored, is_cast)
 
     def plan_buckets(self, path: str, wrapper: torch.nn.Module, buckets: Buckets) -> None:
         self._buckets.append(StoredBuckets(path, wrapper, buckets))
@@ -202,7 +201,7 @@ class RestorePlanner:
             if not isinstance(stored, StoredTensor):  # It is sparse, or the parameter had no gradient.
                 planned.append((parameter, self.plan_value(stored, path, device=restored.device)))
             elif stored.shape == shape and stored.dtype == restored.dtype:
-                gradient = self._targets.plan_companion(parameter, parameter.grad, stored, follow_cast=False)
+                gradient = self._targets.plan_companion(parameter, parameter.grad, stored, is_cast=False)
                 planned.append((parameter, gradient))
             else:
                 self.findings.mismatch(f"{path}.grad", f"stored {stored}, which doesn't fit the parameter")

@@ -106,7 +106,7 @@ def _prepare(
         plan = RestorePlanner(state, graph, stored, adapters, options, findings).plan()
         plan = plan._replace(last_steps=[functools.partial(fill_buffers, buffers, plan.targets), *plan.last_steps])
         if isinstance(source, TransformedSource):
-            checks.report(source, findings)
+            checks.report(source, graph, findings)
             real_tensors = checks.real_tensors(source, graph, stored.renames) if world.size > 1 else []
         tie_checks.report_unequal_ties(stored.source, plan.targets, findings)
         restore_notes.advise_on_missing_components(state, stored, findings)

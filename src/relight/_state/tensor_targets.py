@@ -59,7 +59,6 @@ class TensorTargets:
         self._claimed_tensors: list[torch.Tensor] = []
         self._ties: list[Tie] = []
         self._replacements: dict[int, torch.Tensor] = {}  # What each meta or lazy tensor will become, by its `id`.
-        self._cast_from: dict[int, torch.dtype] = {}  # The stored dtype of each tensor that is cast, by its `id`.
         self._new_tensors: dict[tuple[int, Device], torch.Tensor] = {}  # By the `id` of the stored one, and device.
         self._strides: dict[int, Shape] = {}  # What some tensors had when they were saved, by the `id` of the stored.
         self._spare_bytes = _SPARE
@@ -101,7 +100,6 @@ class TensorTargets:
                 self._findings.mismatch(path, change)
                 return lambda: live
             self._findings.inexact(f"{path}: {change}; it was cast")
-            self._cast_from[id(owner)] = stored.dtype
         self._findings.fits()
         lacks_memory = isinstance(live, torch.Tensor) and (is_lazy or live.is_meta or tensors.overlaps_itself(live))
         if lacks_memory:
@@ -110,15 +108,15 @@ class TensorTargets:
         self._claim_and_request(target, stored, path)
         return lambda: target
 
-    def plan_companion(self, parameter: torch.Tensor, live: Any, stored: StoredTensor, follow_cast: bool) -> Thunk:
+    def plan_companion(self, parameter: torch.Tensor, live: Any, stored: StoredTensor, is_cast: bool) -> Thunk:
         """Plans optimizer state or a gradient, which gets the device, strides and sharding of its parameter.
 
-        With `follow_cast`, a tensor that was stored in its parameter's dtype is cast if the parameter is.
+        With `is_cast`, it gets the parameter's dtype too.
         """
         is_ordinary = (
             type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided and not parameter.is_meta
         )
-        has_exceptions = self._own_parts or self._cast_from or self._replacements or self._strides
+        has_exceptions = is_cast or self._own_parts or self._replacements or self._strides
         if live is None and is_ordinary and not has_exceptions and parameter.shape == stored.shape:
             # A new optimizer asks this thousands of times. It is a short cut through the rest.
             new = devices.untouched(torch.empty_like(parameter, dtype=stored.dtype))
@@ -126,7 +124,6 @@ class TensorTargets:
             return lambda: new
         if self._own_parts:
             stored = self._own_parts.of(stored, parameter)
-        is_cast = follow_cast and self._cast_from.get(id(parameter)) == stored.dtype
         if live is not None and not is_cast and self.try_in_place(live, stored):
             return lambda: live
         parameter = self.restored_form(parameter)
@@ -135,10 +132,12 @@ class TensorTargets:
         if not torch.nn.parameter.is_lazy(parameter) and parameter.shape == stored.shape:
             target = self._empty_like(parameter, parameter.dtype if is_cast else stored.dtype)
             self._request(target, stored)
-        else:
-            target = self.new_target(stored, device=self._real_device(parameter))
-            if is_dtensor(parameter) and stored.shape:
-                target = distribute_like(parameter, target, replicate=True)
+            return lambda: target
+        target = self.new_target(stored, device=self._real_device(parameter))
+        if is_dtensor(parameter) and stored.shape:
+            target = distribute_like(parameter, target, replicate=True)
+        if is_cast:
+            return lambda: target.to(parameter.dtype)
         return lambda: target
 
     def try_in_place(self, live: Any, stored: StoredTensor) -> bool:

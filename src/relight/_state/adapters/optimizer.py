@@ -1,5 +1,6 @@
 """The adapter for optimizers. State is stored by parameter name, or by position for a parameter that has none."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from relight._source.stored_tensors import StoredTensor
 from relight._state import held_values, loaded_classes, parameter_flags, read_back, strides
 from relight._state.adapter_interface import Planner
 from relight._state.adapters import added_groups, flat_optimizer, hyperparameters, optimizer_attributes, stateful
+from relight._state.adapters.optimizer_dtypes import StateCasts
 from relight._state.adapters.optimizer_keys import keyed
 from relight._state.adapters.optimizer_scalars import scalar_device
 from relight._state.adapters.optimizer_shapes import problem_with_state
@@ -135,6 +137,7 @@ class _OptimizerRestore:
             key: number for number, group in enumerate(stored["param_groups"]) for key in group["params"]
         }
         self._live_state = optimizers.local(optimizer).state
+        self._casts = StateCasts(optimizer, info, path, planner)
         # The planned state of each live parameter, by its position.
         self._states: dict[int, dict[Any, Thunk]] = {}
         # The state tensors of FSDP1's flat parameters, by position and name. Several slots fill each of them.
@@ -273,9 +276,11 @@ class _OptimizerRestore:
                     self._flat_tensors[slot.position, name] = _flat_target(live, parameter, stored.dtype)
                 flat = self._flat_tensors[slot.position, name]
                 planner.plan_tensor(slot.segment.view(flat), stored, f"{path}/{name}")
-                planned[name] = given(flat)
+                is_cast = self._casts.decide(slot, name, stored, live)
+                planned[name] = functools.partial(flat.to, parameter.dtype) if is_cast else given(flat)
             else:
-                planned[name] = planner.plan_parameter_state(slot.parameter, live, stored)
+                is_cast = self._casts.decide(slot, name, stored, live)
+                planned[name] = planner.plan_parameter_state(slot.parameter, live, stored, is_cast)
         if not is_whole:  # With a part of its state the next step would fail. With none, the optimizer starts it anew.
             del self._states[slot.position]
 

@@ -35,12 +35,14 @@ def live_optimizers(state: Mapping[str, Any], graph: ComponentGraph, renames: Re
     return found
 
 
-def report(source: TransformedSource, findings: Findings) -> None:
+def report(source: TransformedSource, graph: ComponentGraph, findings: Findings) -> None:
     """Call it after planning, when every optimizer that is wanted has been rewritten."""
     for path, moves in source.moves.items():
         if moves.changed:
             findings.inexact(f"the transform of {path} changed {shorten(moves.changed, 4)}")
             findings.advise(f"The stored keys and shapes of {path} are given as they are after its transform.")
+        if moves.has_casts and graph.optimizers:
+            findings.note(f"{path}: optimizer state that had the dtype of a weight follows that weight's cast")
     for path, clause in source.lost.items():
         findings.unfilled(path, clause)
     for path, problem in source.unmatched.items():

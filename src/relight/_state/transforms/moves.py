@@ -69,6 +69,15 @@ class Moves:
         dropped_or_multiplied = {key for key, tensor in self.before.items() if not 0 < copies[tensor] <= names[tensor]}
         return overwritten.union(dropped_or_multiplied, *map(recipes.keys_in, worked_on))
 
+    @functools.cached_property
+    def has_casts(self) -> bool:
+        """Whether any stored tensor ends up in another dtype."""
+        return any(
+            self.before[key].dtype != dtypes.BY_NAME[recipe.dtype]
+            for recipe in self.after.values()
+            for key in recipes.keys_in(recipe)
+        )
+
     @property
     def renamed(self) -> dict[str, str]:
         """The new key of each stored tensor that has only been renamed."""

@@ -12,17 +12,12 @@ from relight._source.derived_tensors import DerivedTensor
 from relight._source.recipes import Leaf, Recipe, Stored, Zeros
 from relight._source.source import Source
 from relight._source.stored_tensors import Request, StoredTensor
+from relight._state.adapters.optimizer_scalars import TORCH_SCALARS
 from relight._state.transforms.moves import bare, derive
 from relight._torch import dtypes
 
 Numbers = Mapping[StoredTensor, Any]  # The value of each stored tensor that is one number.
 
-_COUNTERS = {
-    "step",
-    "mu_product",
-    "eta",
-    "mu",
-}  # torch's scalars, which have their parameter's shape if it is a scalar.
 _ADAM = {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}  # State that starts as zeros.
 
 
@@ -121,7 +116,7 @@ def _moved(recipe: Recipe, values: Mapping[str, Any], weights: Mapping[str, Stor
 
 
 def _is_elementwise(name: Any, value: Any, weight: Stored) -> bool:
-    is_counter = name in _COUNTERS and not weight.shape
+    is_counter = name in TORCH_SCALARS and not weight.shape
     return isinstance(bare(value), StoredTensor) and bare(value).shape == weight.shape and not is_counter
 
 

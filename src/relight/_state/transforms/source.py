@@ -1,5 +1,6 @@
 """A checkpoint as it is after the user's transforms."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._state.adapters.flat_optimizer import unflattened
 from relight._state.adapters.optimizer import has_usable_keys
+from relight._state.adapters.optimizer_dtypes import CAST_FACT
 from relight._state.stored_state import ABSENT, find_in
 from relight._state.transforms import parameter_state
 from relight._state.transforms.moves import Function, Moves
@@ -148,8 +150,13 @@ class TransformedSource(Source):
         node = value if isinstance(value, Node) else None
         state = node.state if node else value
         if (node is None or node.kind == "optimizer") and has_usable_keys(unflattened(state)):
-            follows = self._follows and not self._is_changed_by_hand(path)
-            return self._followed_optimizer(value, path) if follows else value
+            if self._is_changed_by_hand(path):
+                return value
+            if self._follows:
+                value = self._followed_optimizer(value, path)
+            if node and node.info and any(moves.has_casts for moves in self.moves.values()):
+                return dataclasses.replace(value, info=value.info | {CAST_FACT: True})
+            return value
         leads_to_transform = any(other.startswith(f"{path}/") for other in self.moves)
         may_hold_optimizer = depth < _DEEPEST_OPTIMIZER and not (node and node.kind == "module")
         if not (leads_to_transform or may_hold_optimizer):
