@@ -113,3 +113,20 @@ def test_an_optimizer_that_is_restored_without_its_cast_model_gets_a_note(tmp_pa
     relight.save(stepped(build(optim.Adam, torch.float32)), tmp_path)
     optimizer = build(optim.Adam, torch.bfloat16)["optimizer"]
     assert "stays float32" in str(relight.restore({"optimizer": optimizer}, tmp_path).notes)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs a newer torch")
+def test_pending_gradients_come_back_in_a_dtype_of_their_own(tmp_path):
+    stored, live = build(optim.Adam, torch.bfloat16), build(optim.Adam, torch.bfloat16)
+    for state in (stored, live):
+        state["model"].weight.grad_dtype = torch.float32
+    stored["model"].weight.square().sum().backward()
+    relight.save(stored, tmp_path, gradients=True)
+    assert relight.restore(live, tmp_path).exact
+    torch.testing.assert_close(live["model"].weight.grad, stored["model"].weight.grad, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_loss_in_the_state_is_not_asked_for_its_gradient(tmp_path):
+    state = build(optim.Adam, torch.float32)
+    relight.save(state | {"loss": state["model"].weight.sum()}, tmp_path, gradients=True)

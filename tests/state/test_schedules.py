@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -165,3 +166,29 @@ def test_config_lists_and_functions_may_be_at_any_depth(resume):
     assert (restored.exact, restored.notes) == (True, [])
     assert live["optimizer"].param_groups[0]["clips"] == {"of": [clip, 2]}
     assert advance(live, 3) == advance(stored, 3)
+
+
+def test_notes_show_numpy_settings_as_numbers(tmp_path):
+    def swept(value):
+        return build(lambda optimizer, _: lr.StepLR(optimizer, 3, np.float64(value)), eps=np.float64(value))
+
+    relight.save(swept(0.125), tmp_path)
+    notes = relight.restore(swept(0.25), tmp_path).notes
+    assert len(notes) == 2 and all("0.125" in note and "Node" not in note for note in notes)
+
+
+def test_groups_with_equal_numpy_settings_may_be_joined(tmp_path):
+    model = nn.Linear(2, 2)
+    apart = optim.SGD([{"params": [each], "lr": np.float64(0.5)} for each in model.parameters()])
+    joined = optim.SGD(model.parameters())
+    relight.save({"model": model, "optimizer": apart}, tmp_path)
+    relight.restore({"model": model, "optimizer": joined}, tmp_path)
+    assert joined.param_groups[0]["lr"] == 0.5
+
+
+def test_a_live_optimizer_may_have_given_up_its_rate(tmp_path):
+    model = nn.Linear(2, 2)
+    relight.save({"optimizer": optim.Optimizer(model.parameters(), {"lr": 0.1})}, tmp_path)
+    live = optim.Optimizer(model.parameters(), {"lr": None})
+    assert not relight.restore({"optimizer": live}, tmp_path, hyperparameters="live").exact
+    assert live.param_groups[0]["lr"] is None

@@ -154,7 +154,8 @@ class ComponentGraph:
         """
         found = {}
         for (path, key), parameter in reversed(list(self.parameters())):
-            found[id(parameter)] = (f"{path}/{key}", parameter)
+            if parameter.is_leaf or parameter.retains_grad:  # A loss requires a gradient, but never has one.
+                found[id(parameter)] = (f"{path}/{key}", parameter)
         for position, parameter in enumerate(self._optimized_parameters()):
             found.setdefault(id(parameter), (str(position), parameter))
         return {path: parameter for path, parameter in found.values() if even_if_frozen or parameter.requires_grad}
@@ -178,9 +179,8 @@ class ComponentGraph:
 
     def with_gradients(self) -> list[torch.Tensor]:
         """The parameters that have a gradient, each once."""
-        held = [
-            parameter for _, parameter in self._loose_parameters if parameter.is_leaf
-        ] + self._optimized_parameters()
+        held = [parameter for _, parameter in self._loose_parameters if parameter.is_leaf]
+        held += self._optimized_parameters()
         for anatomy in self.modules.values():
             held += [parameter for _, parameter in anatomy.parameters()]
         return list({id(parameter): parameter for parameter in held if parameter.grad is not None}.values())

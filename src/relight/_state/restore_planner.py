@@ -14,9 +14,9 @@ from relight._base.tree import PerRank, differences
 from relight._source.stored_tensors import StoredTensor
 from relight._state.adapter_interface import Adapter, AdapterTable, PlannedStateDict
 from relight._state.component_graph import ComponentGraph, Trainable
-from relight._state.findings import Findings
+from relight._state.findings import Findings, summary
 from relight._state.live_classes import LiveClasses
-from relight._state.parameter_flags import ParameterFlags
+from relight._state.parameter_flags import ParameterFlags, gradient_dtype
 from relight._state.restore_options import Device, RestoreOptions
 from relight._state.schedules import Schedules
 from relight._state.stored_state import ABSENT, StoredState
@@ -200,11 +200,12 @@ class RestorePlanner:
             shape = marks.stored_shape(parameter, restored, place)
             if not isinstance(stored, StoredTensor):  # It is sparse, or the parameter had no gradient.
                 planned.append((parameter, self.plan_value(stored, path, device=restored.device)))
-            elif stored.shape == shape and stored.dtype == restored.dtype:
+            elif stored.shape == shape and gradient_dtype(restored) in (stored.dtype, None):
                 gradient = self._targets.plan_companion(parameter, parameter.grad, stored, is_cast=False)
                 planned.append((parameter, gradient))
             else:
-                self.findings.mismatch(f"{path}.grad", f"stored {stored}, which doesn't fit the parameter")
+                description = f"{summary(stored)} of shape {list(stored.shape)}"
+                self.findings.mismatch(f"{path}.grad", f"stored {description}, which doesn't fit the parameter")
 
         def set_gradients() -> None:
             for parameter, gradient in planned:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from relight._base.tree import Node
+from relight._base.tree import Node, differences, map_tree
 from relight._source.stored_tensors import StoredTensor
 from relight._state import held_values, schedules, values
 from relight._state.adapter_interface import Planner
@@ -58,6 +58,16 @@ def are_different(stored: Any, live: Any) -> bool:
     return _is_comparable(stored) and _is_comparable(live) and _normalized(stored) != _normalized(live)
 
 
+def readable(stored: Any) -> Any:
+    """A stored setting as a message should show it, with values in place of the nodes of NumPy scalars and enums."""
+
+    def built(value: Any) -> Any:
+        is_simple_node = isinstance(value, Node) and value.kind in ("enum", "npscalar")
+        return values.build(value, None, "The checkpoint") if is_simple_node else value
+
+    return map_tree(built, stored)
+
+
 def sign_of_other_class(stored_groups: list[Group], optimizer: torch.optim.Optimizer) -> str | None:
     """Says why the stored settings can't be those of this class of optimizer, or returns None if they can.
 
@@ -89,7 +99,7 @@ def plan_settings(group: LiveGroup, stored_groups: list[Group], path: str, plann
         if planner.stored.is_per_rank(stored):
             return given(live_settings)
         return _plan_live_settings(group, live_settings, stored, path, planner)
-    if any(other != stored for other in others):
+    if not all(_are_same_settings(stored, other) for other in others):
         advice = 'Build the same groups, or pass hyperparameters="live"'
         findings.mismatch(path, f"its parameters were stored in groups with different settings. {advice}")
         return given(live_settings)
@@ -149,7 +159,9 @@ def _rate_ratio(group: LiveGroup, stored: Group) -> float | None:
     stored_rate, live_rate = first_rates
     if stored_rate == live_rate:
         return 1
-    return live_rate / stored_rate if type(stored_rate) in (int, float) and stored_rate else None
+    if live_rate is None or type(stored_rate) not in (int, float) or not stored_rate:
+        return None
+    return float(live_rate / stored_rate)
 
 
 def _progress(group: LiveGroup, stored: Group) -> set[str]:
@@ -168,6 +180,17 @@ def _settings_of(group: Group) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
+def _are_same_settings(first: Group, second: Group) -> bool:
+    """Whether two stored groups evidently have equal settings, before any tensor has been read."""
+
+    def are_same(ours: Any, theirs: Any) -> bool:
+        if _is_comparable(ours) and _is_comparable(theirs):
+            return not are_different(ours, theirs)
+        return not any(differences(ours, theirs))
+
+    return first.keys() == second.keys() and all(are_same(first[key], second[key]) for key in first)
+
+
 def _driven(stored: Group, live: Group) -> set[str]:
     """The settings that a scheduler drives on both sides."""
     return {key for mark, keys in _SCHEDULED_SETTINGS.items() if mark in stored and mark in live for key in keys}
@@ -180,7 +203,7 @@ def _differing(stored: Group, live: Group, ignored: set[str]) -> list[str]:
 
 
 def _difference(path: str, key: str, stored: Group, live: Group) -> str:
-    return f"{path}/{key}: stored {stored[key]!r}, live {live[key]!r}"
+    return f"{path}/{key}: stored {readable(stored[key])!r}, live {live[key]!r}"
 
 
 def _as_number(value: Any) -> Any:

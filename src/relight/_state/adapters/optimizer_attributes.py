@@ -12,7 +12,7 @@ import torch
 
 from relight._state import held_values, values
 from relight._state.adapter_interface import Planner
-from relight._state.adapters.hyperparameters import are_different
+from relight._state.adapters.hyperparameters import are_different, readable
 from relight._state.thunks import Action, Thunk
 from relight._torch import optimizers
 
@@ -68,7 +68,8 @@ def plan(optimizer: torch.optim.Optimizer, numbers: Any, held: Any, path: str, p
         elif name.lstrip("_") not in arguments:
             planned[name] = planner.plan_value(value, f"{path}/{name}", like=current)
         elif name in live and are_different(value, current):
-            planner.findings.inexact(f"{path}/{name}: stored {value!r}, live {current!r}; the live value is kept")
+            difference = f"{path}/{name}: stored {readable(value)!r}, live {current!r}"
+            planner.findings.inexact(f"{difference}; the live value is kept")
 
     def load() -> None:
         for name, thunk in planned.items():

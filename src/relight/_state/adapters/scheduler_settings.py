@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from relight._state import held_values
-from relight._state.adapters.hyperparameters import are_different
+from relight._state.adapters.hyperparameters import are_different, readable
 from relight._torch import optimizers
 
 # What torch's own schedulers change as they step. The rest of their attributes are settings, or derived from those.
@@ -37,7 +37,7 @@ class Change(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        return f"{self.path}: stored {reprlib.repr(self.stored)}, live {reprlib.repr(self.live)}"
+        return f"{self.path}: stored {reprlib.repr(readable(self.stored))}, live {reprlib.repr(self.live)}"
 
 
 def parts(scheduler: Any, stored: Any, path: str) -> Iterator[Part]:
