@@ -10,7 +10,7 @@ from relight._base.tree import Node, walk
 from relight._foreign.export.conversion import ConversionOptions
 from relight._source.source import Source
 from relight._state.restore_options import Transform
-from relight._state.transforms.moves import tensors_in
+from relight._state.transforms.moves import tensors_by_key
 from relight._state.transforms.optimizer_owners import holds_weights
 from relight._state.transforms.source import TransformedSource
 from relight._torch import dtypes
@@ -73,7 +73,7 @@ def _models(source: Source, options: ConversionOptions) -> list[str]:
 
 def _is_wrapped_model(source: Source, name: str, chosen: str) -> bool:
     """Whether the component that is named as the model has tensors, though it isn't laid out as a module's are."""
-    return name == chosen and not name.startswith("optimizer") and bool(tensors_in(source.tree(name)))
+    return name == chosen and not name.startswith("optimizer") and bool(tensors_by_key(source.tree(name)))
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:

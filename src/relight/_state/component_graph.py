@@ -21,8 +21,6 @@ from relight._torch.wrappers import Anatomy
 # own path and an empty key. It is a plain tuple because every save makes one for each parameter.
 Name = tuple[str, str]
 
-_SCALARS = (int, float, str, bool, type(None))
-
 
 class Trainable:
     """A model less its frozen parameters, as `relight.trainable` gives it. It copies nothing."""
@@ -50,7 +48,7 @@ def contents(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]
     is_record = values.is_dataclass(value) or values.is_named_tuple(value)
     entries = values.fields_of(value).items() if is_record else children(value)
     for key, child in entries:
-        if type(child) not in _SCALARS and child is not value:
+        if type(child) not in values.SCALARS and child is not value:
             yield from contents(child, f"{path}/{key}", depth + 1)
 
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from relight._state import values
 from relight._state.read_back import Digests
 from relight._torch import tensors
 
 # Each number and string that an object holds, and the identity of anything else, by the keys that lead to it.
 Attributes = dict[tuple[Any, ...], Any]
 
-_SCALARS = (int, float, str, bool, type(None))
 _MOST_VALUES = 5000  # An object may hold a whole dataset, so only what is nearest to it is looked at.
 _LONGEST_CONTAINER = 200
 
@@ -29,7 +29,7 @@ def attributes_of(live: Any) -> Attributes:
     waiting: collections.deque[tuple[tuple[Any, ...], Any]] = collections.deque([((), live)])
     while waiting and len(found) < _MOST_VALUES:
         keys, value = waiting.popleft()
-        if type(value) in _SCALARS:
+        if type(value) in values.SCALARS:
             found[keys] = repr(value) if value != value else value
             continue
         entries = {} if id(value) in seen else _entries(value)
@@ -69,7 +69,7 @@ def _sign_of_change(value: Any) -> Any:
 
 def _entries(value: Any) -> dict[Any, Any]:
     if isinstance(value, dict):
-        is_simple = len(value) <= _LONGEST_CONTAINER and all(type(key) in _SCALARS for key in value)
+        is_simple = len(value) <= _LONGEST_CONTAINER and all(type(key) in values.SCALARS for key in value)
         return value if is_simple else {}
     if type(value) in (list, tuple, collections.deque):
         return dict(enumerate(value)) if len(value) <= _LONGEST_CONTAINER else {}

@@ -4,7 +4,6 @@ Functions are never stored. The script builds its optimizer and scheduler with t
 """
 
 import collections
-import enum
 import functools
 import inspect
 import random
@@ -27,7 +26,6 @@ _GENERATOR_MAKERS: dict[str, Callable[[], Any]] = {
     "NumPy PCG64 generator": np.random.default_rng,
     "NumPy MT19937 RandomState": np.random.RandomState,
 }
-_SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 class _NotDataError(Exception):
@@ -43,7 +41,7 @@ def without_code(value: Any, depth: int = 0) -> Any:
 
     A dict loses the entry of a function, and a list has None in its place.
     """
-    if type(value) in _SCALARS or depth > MAX_DEPTH:
+    if type(value) in values.SCALARS or depth > MAX_DEPTH:
         return value
     if is_code(value):
         return None
@@ -64,7 +62,7 @@ def with_live_code(stored: Any, live: Any) -> Any:
     if is_code(live):
         return live
     if isinstance(stored, Opaque):
-        return _unpickled_like(stored, live)
+        return values.pickled_member(stored, live) or stored
     if isinstance(stored, Node) and stored.kind == "instance" and _is_callable_object(live):
         return Node(stored.kind, stored.name, with_live_code(stored.state, vars(live)), stored.info)
     if isinstance(stored, dict) and isinstance(live, dict):
@@ -86,7 +84,7 @@ def with_objects_as_data(value: Any, owner: type, unrebuildable: dict[type, bool
     The classes that a restore won't be able to rebuild by itself are added to `unrebuildable`, each with whether its
     attributes could be stored.
     """
-    if type(value) in _SCALARS or isinstance(value, _LEAVES + GENERATORS) or values.kind_of(value):
+    if type(value) in values.SCALARS or isinstance(value, _LEAVES + GENERATORS) or values.kind_of(value):
         return value
     if depth > MAX_DEPTH // 4:  # Most likely an object refers back to one that holds it.
         raise _NotDataError
@@ -170,12 +168,3 @@ def _as_plain_container(value: Any) -> Any:
     if isinstance(value, (str, *_LEAVES)) or values.kind_of(value) or hasattr(value, "state_dict"):
         return value
     return dict(value) if isinstance(value, Mapping) else list(value)
-
-
-def _unpickled_like(stored: Opaque, live: Any) -> Any:
-    """The member of the live value's enum that another tool pickled, or else `stored` itself."""
-    if isinstance(live, enum.Enum) and stored.name.endswith(f".{type(live).__qualname__}"):
-        for member in type(live):
-            if stored.args == (member.value,):
-                return member
-    return stored

@@ -23,7 +23,6 @@ from relight._torch.sharding import Sharded, as_sharded
 # For each path, something that is equal only if the values are. A digest of a tensor or an array is `bytes`.
 Digests = dict[str, Any]
 
-_SCALARS = frozenset({int, float, str, bool, type(None)})
 _NOT_A_NUMBER = object()
 
 
@@ -69,7 +68,7 @@ def dense_parts(tensor: torch.Tensor | Sharded) -> list[torch.Tensor]:
 def _visit(value: Any, path: str, found: Digests, parts: list[tuple[str, torch.Tensor]], depth: int) -> None:
     if _is_one_number(value):  # Loading often turns a number into a tensor, or the other way round.
         value = value.item()
-    if type(value) in _SCALARS or isinstance(value, enum.Enum | set | frozenset | bytes | complex):
+    if type(value) in values.SCALARS or isinstance(value, enum.Enum | set | frozenset | bytes | complex):
         found[path] = value if value == value else _NOT_A_NUMBER
     elif isinstance(value, torch.Tensor | Sharded):
         found[path] = b""
@@ -77,7 +76,7 @@ def _visit(value: Any, path: str, found: Digests, parts: list[tuple[str, torch.T
     elif isinstance(value, np.ndarray):
         if not value.dtype.hasobject:
             found[path] = _digest_of_array(value)
-    elif isinstance(value, list | tuple | collections.deque) and set(map(type, value)) <= _SCALARS:
+    elif isinstance(value, list | tuple | collections.deque) and set(map(type, value)) <= values.SCALARS:
         found[path] = [item if item == item else _NOT_A_NUMBER for item in value]
     elif depth < MAX_DEPTH and not hasattr(value, "state_dict"):  # An object with a state of its own is checked apart.
         for key, child in _entries(value).items():

@@ -60,7 +60,7 @@ def recorded(stored: Any, record: Any) -> list[tuple[StoredTensor, Shape]]:
 
 
 def in_file(stored: Any, parameter_shape: Shape | None) -> list[tuple[StoredTensor, Shape]]:
-    """The same for another tool's file, in which a tensor may lie as it did in memory."""
+    """Pairs the tensors of a stored state with their strides in another tool's file, which may be the saved run's."""
     found = []
     for _, tensor in values.tensors_in(stored):
         # With more dimensions, the strides are the stored model's memory format, and the live model's must win.

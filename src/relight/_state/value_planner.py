@@ -22,7 +22,7 @@ from relight._state.tensor_targets import TensorTargets
 from relight._state.thunks import Thunk, given
 from relight._torch import tensors
 
-_SCALARS = frozenset({int, float, str, bool, bytes, type(None)})
+_SCALARS = values.SCALARS | {bytes}
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 
 

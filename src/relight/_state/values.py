@@ -26,8 +26,8 @@ from relight._torch import devices, dtypes, tensors
 STATEFUL = frozenset({"module", "optimizer", "scheduler", "object", "generator"})
 # The kinds of node that need one of the user's classes to be rebuilt.
 OF_USER_CLASS = frozenset({"dataclass", "namedtuple", "enum", "registered", "subclass", "instance"})
-
-_SCALARS = frozenset({int, float, str, bool, type(None)})
+# The types that hold nothing else, so that a walk needn't look into them.
+SCALARS = frozenset({int, float, str, bool, type(None)})
 
 
 def is_dataclass(value: Any) -> bool:
@@ -70,7 +70,7 @@ def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str
         is_record = is_dataclass(value) or is_named_tuple(value)
         is_own_class = isinstance(value, Node | PerRank)
         for key, child in fields_of(value).items() if is_record and not is_own_class else children(value):
-            if type(child) not in _SCALARS and child is not value:
+            if type(child) not in SCALARS and child is not value:
                 yield from tensors_in(child, join(path, key), depth + 1)
 
 
@@ -148,10 +148,10 @@ def _lower_array(value: Any, path: str) -> Node:
     info = {"dtype": np.lib.format.dtype_to_descr(array.dtype), "shape": array.shape}
     if isinstance(value, np.generic):
         return Node("npscalar", type(value).__name__, array.tobytes(), info)
-    return Node("ndarray", "ndarray", _as_tensor(array), info)
+    return Node("ndarray", "ndarray", _array_as_tensor(array), info)
 
 
-def _as_tensor(array: Any) -> torch.Tensor:
+def _array_as_tensor(array: Any) -> torch.Tensor:
     """A tensor over the array's own memory if torch can view it, or else over a copy.
 
     An array of a dtype that torch lacks becomes a tensor of its bytes.

@@ -112,7 +112,7 @@ def _as_saved_by(rank: int, path: str, planner: Planner) -> Any:
     return find_in(planner.stored.source, planner.stored.renames.component(path), rank)
 
 
-def _files_in(stored: Any) -> Mapping[str, Any] | None:
+def _hook_files(stored: Any) -> Mapping[str, Any] | None:
     state = stored.state if isinstance(stored, Node) else None
     files = state.get(_FILES) if isinstance(state, dict) else None
     return files if isinstance(files, dict) else None
@@ -121,11 +121,11 @@ def _files_in(stored: Any) -> Mapping[str, Any] | None:
 def _files_of_all_ranks(path: str, planner: Planner) -> dict[str, StoredTensor] | None:
     """Returns None if no save hook ran. Of two files with one name, this rank's is taken, or else the first rank's."""
     own_rank = planner.stored.rank or 0
-    if _files_in(_as_saved_by(own_rank, path, planner)) is None:
+    if _hook_files(_as_saved_by(own_rank, path, planner)) is None:
         return None
     files: dict[str, StoredTensor] = {}
     for rank in [own_rank, *range(planner.stored.source.world_size or 1)]:
-        for name, data in (_files_in(_as_saved_by(rank, path, planner)) or {}).items():
+        for name, data in (_hook_files(_as_saved_by(rank, path, planner)) or {}).items():
             if isinstance(data, StoredTensor):
                 files.setdefault(name, data)
     return files
@@ -133,7 +133,7 @@ def _files_of_all_ranks(path: str, planner: Planner) -> dict[str, StoredTensor] 
 
 def _without_files(stored: Any, path: str, planner: Planner) -> Any:
     first_ranks = _as_saved_by(0, path, planner)
-    if _files_in(first_ranks) is None:
+    if _hook_files(first_ranks) is None:
         return stored
     if planner.stored.rank is None:  # The ranks differed in their files, which is no reason to refuse other ranks.
         stored = first_ranks

@@ -15,7 +15,6 @@ from relight._state.thunks import Thunk, given
 
 Group = dict[str, Any]  # An entry of `param_groups`.
 
-_SCALARS = (int, float, str, bool, type(None))
 _NOT_SETTINGS = {"params", "param_names"}
 # These choose a kernel for the machine at hand, so the live ones stay.
 _KERNEL_SETTINGS = {"foreach", "fused", "capturable", "differentiable"}
@@ -218,7 +217,7 @@ def _is_comparable(value: Any) -> bool:
         return all(map(_is_comparable, value.values()))
     if isinstance(value, Node):
         return value.kind in ("enum", "npscalar")
-    return type(value) in _SCALARS or isinstance(value, enum.Enum | np.number | set | frozenset)
+    return type(value) in values.SCALARS or isinstance(value, enum.Enum | np.number | set | frozenset)
 
 
 def _normalized(value: Any) -> Any:

@@ -25,7 +25,7 @@ class Keyed(NamedTuple):
 
 
 def keyed(optimizer: torch.optim.Optimizer, raw: dict[str, Any], path: str, graph: ComponentGraph) -> Keyed:
-    """`raw` is the optimizer's state dict, whose groups have to be of the same sizes as the live ones."""
+    """Gives new keys to the optimizer's state dict `raw`, whose groups have to be as large as the live ones."""
     torch_ids = [torch_id for group in raw["param_groups"] for torch_id in group["params"]]
     states = list(map(raw["state"].get, torch_ids))
     found = _of_one_plain_module(optimizer, states, graph) or _slot_by_slot(optimizer, states, path, graph)

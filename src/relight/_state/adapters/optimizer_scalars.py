@@ -9,14 +9,14 @@ from relight._torch import optimizers
 
 # These are one number each in torch's optimizers, and keep their dtype whatever the parameter's is.
 TORCH_SCALARS = frozenset({"step", "mu_product", "eta", "mu"})
-_READ_IN_PYTHON = ("step", "mu_product")  # That is why torch's optimizers keep these on the host.
+_HOST_SCALARS = ("step", "mu_product")  # torch's optimizers keep these on the host, to read them in Python.
 
 
 def scalar_device(
     name: Any, state: dict[Any, Any], parameter: torch.Tensor, group: dict[str, Any], optimizer: torch.optim.Optimizer
 ) -> torch.device | str | None:
     """The device for the scalar `name` in a parameter's stored state, or None to treat it as the rest of that state."""
-    if name not in _READ_IN_PYTHON:
+    if name not in _HOST_SCALARS:
         return "cpu" if _was_kept_on_host(state[name], state) else None
     if parameter.is_cpu or group.get("capturable") or group.get("fused"):
         return parameter.device

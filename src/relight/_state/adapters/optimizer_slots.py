@@ -97,7 +97,7 @@ class SlotMatcher:
         self._renames = renames
 
     def match(self, stored_groups: list[dict[str, Any]], owner: str | None) -> list[Key | None] | None:
-        """The stored key for each slot, or None for a slot that has none. `owner` is as it was for `Slot.key`.
+        """The stored key for each slot, or None for a slot that has none. `owner` is as it was for `ParameterSlot.key`.
 
         Returns None instead of a list if no name matches, and the sizes of the groups rule out going by position.
         """

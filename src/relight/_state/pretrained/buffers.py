@@ -61,7 +61,7 @@ def _computed(anatomy: Anatomy) -> dict[str, torch.Tensor]:
 
 def _initialised(model: Any, module: nn.Module, names: list[str], start: int) -> dict[str, torch.Tensor]:
     """Initialises a copy of `module` in which only those buffers have memory, and returns the buffers."""
-    copy = bare_copy(module, _on_meta)
+    copy = bare_copy(module, _meta_like)
     for name in names:
         setattr(copy, name, torch.full_like(getattr(copy, name), start, device="cpu"))
     try:
@@ -73,6 +73,6 @@ def _initialised(model: Any, module: nn.Module, names: list[str], start: int) ->
     return {name: buffer for name, buffer in copy.named_buffers(recurse=False) if name in names and not buffer.is_meta}
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+def _meta_like(tensor: torch.Tensor) -> torch.Tensor:
     empty = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty

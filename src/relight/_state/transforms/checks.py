@@ -36,7 +36,7 @@ def live_optimizers(state: Mapping[str, Any], graph: ComponentGraph, renames: Re
 
 
 def report(source: TransformedSource, graph: ComponentGraph, findings: Findings) -> None:
-    """Call it after planning, when every optimizer that is wanted has been rewritten."""
+    """Reports what the transforms did. Call it after planning, which rewrites each optimizer that is wanted."""
     for path, moves in source.moves.items():
         if moves.changed:
             findings.inexact(f"the transform of {path} changed {shorten(moves.changed, 4)}")

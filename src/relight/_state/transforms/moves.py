@@ -42,7 +42,7 @@ class Moves:
             raise StateMismatchError(f"{where} is no state dict, so it can't be transformed. Nothing was changed.")
         self.after: dict[str, Recipe] = {}
         try:
-            self.before = tensors_in(state)
+            self.before = tensors_by_key(state)
             self._first_names = _first_names(self.before)
             result = function(_mapped(_as_lazy, state))
             if not isinstance(result, Mapping):
@@ -202,7 +202,7 @@ def bare(value: Any) -> Any:
     return value
 
 
-def tensors_in(stored: Any) -> dict[str, StoredTensor]:
+def tensors_by_key(stored: Any) -> dict[str, StoredTensor]:
     """The dense tensors of a stored state dict, by key."""
     values = _values_in(_state_of(stored))
     return {key: bare(value) for key, value in values.items() if isinstance(bare(value), StoredTensor)}

@@ -12,7 +12,7 @@ from relight._state.adapters.flat_optimizer import unflattened
 from relight._state.adapters.optimizer import has_usable_keys
 from relight._state.adapters.optimizer_slots import Key
 from relight._state.transforms import parameter_names
-from relight._state.transforms.moves import Moves, tensors_in
+from relight._state.transforms.moves import Moves, tensors_by_key
 from relight._state.transforms.parameter_names import Naming
 
 _SORTING_FORMATS = ("accelerate", "safetensors")
@@ -90,7 +90,7 @@ class OptimizerOwners:
         namings = {}
         for candidate, weights in candidates.items():
             may_be_sorted = self._source.format in _SORTING_FORMATS and parameter_names.is_sorted(weights)
-            if naming := parameter_names.name(stored, shapes, weights, is_in_order and not may_be_sorted):
+            if naming := parameter_names.find_naming(stored, shapes, weights, is_in_order and not may_be_sorted):
                 namings[candidate] = naming
         namings = _likeliest(namings, has_names=any(isinstance(key, str) for key in shapes))
         if not namings:  # It may be the optimizer of several models together.
@@ -115,7 +115,7 @@ class OptimizerOwners:
         for name in self._source.components:
             tree = self._source.tree(name, self._rank)
             if name not in models and holds_weights(tree):
-                models[name] = tensors_in(tree)
+                models[name] = tensors_by_key(tree)
         return models
 
 
@@ -125,7 +125,7 @@ def holds_weights(tree: Any) -> bool:
         return tree.kind == "module"
     if not isinstance(tree, dict) or has_usable_keys(unflattened(tree)):
         return False
-    return any(isinstance(value, StoredTensor | PerRank) for value in tree.values()) and bool(tensors_in(tree))
+    return any(isinstance(value, StoredTensor | PerRank) for value in tree.values()) and bool(tensors_by_key(tree))
 
 
 def _likeliest(namings: dict[str, Naming], has_names: bool) -> dict[str, Naming]:

@@ -36,7 +36,7 @@ def shapes_of(optimizer: dict[str, Any], recorded: Mapping[Key, Shape | None]) -
     return {key: recorded.get(key) or shape_of_parameter(optimizer["state"].get(key)) for key in keys}
 
 
-def name(
+def find_naming(
     optimizer: dict[str, Any], shapes: dict[Key, Shape | None], weights: Weights, is_in_order: bool
 ) -> Naming | None:
     """Pairs the parameters with a model's weights, or returns None if the optimizer can't be that model's.

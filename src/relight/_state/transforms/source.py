@@ -183,7 +183,7 @@ class TransformedSource(Source):
                     ". Leave it out, or first restore it into the old model and save both with relight"
                 )
                 emptied = stored | {"state": {}}
-                return Node(node.kind, node.name, emptied, node.info) if node else emptied
+                return dataclasses.replace(node, state=emptied) if node else emptied
             has_new_weights = any(not recipes.keys_in(recipe) for recipe in moves.after.values())
             changed_tensors = {moves.before.get(key) for key in [*moves.changed, *moves.moved]}
             if any(has_new_weights or moves.before[name] in changed_tensors for name in names.values()):
