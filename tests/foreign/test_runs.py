@@ -120,6 +120,42 @@ def test_a_trainers_checkpoint_that_was_cut_short_anywhere_is_reported_and_passe
     assert "damaged" in relight_says("verify", tmp_path / "checkpoint-10", code=1)
 
 
+def fsdp_trainer_checkpoint(run, step, is_sharded):
+    """Under FSDP, Trainer has Accelerate write the model and the optimizer, and writes the rest itself."""
+    folder = trainer_checkpoint(run, step)[0].parent
+    (folder / "optimizer.pt").unlink()
+    torch.save({"last_epoch": step}, folder / "scheduler.pt")
+    optimizer = {"state": {"w": weights_at(step)}, "param_groups": [{"params": ["w"]}]}
+    if is_sharded:
+        (folder / "model.safetensors").unlink()
+        (folder / "training_args.bin").unlink()
+        save_dcp({"model": weights_at(step)}, folder / "pytorch_model_fsdp_0")
+        save_dcp({"optimizer": optimizer}, folder / "optimizer_0")
+    else:
+        torch.save(weights_at(step), folder / "pytorch_model_fsdp.bin")
+        torch.save(optimizer, folder / "optimizer.bin")
+    return folder
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_trainers_checkpoint_under_fsdp_has_its_step_scheduler_and_generators(tmp_path, is_sharded):
+    fsdp_trainer_checkpoint(tmp_path, 5, is_sharded)
+    wanted = torch.rand(1)
+    checkpoint = relight.open(tmp_path)
+    assert (checkpoint.step, checkpoint.components) == (5, ["model", "optimizer", "scheduler", "trainer_state"])
+    assert checkpoint.read("scheduler") == {"last_epoch": 5}
+    relight.restore({"model": weights_at(0)}, tmp_path, rng=True)
+    assert torch.rand(1) == wanted
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_trainers_unfinished_checkpoint_under_fsdp_is_passed_over(tmp_path, is_sharded):
+    fsdp_trainer_checkpoint(tmp_path, 5, is_sharded)
+    (fsdp_trainer_checkpoint(tmp_path, 10, is_sharded) / "trainer_state.json").unlink()
+    with pytest.warns(relight.CheckpointWarning, match="checkpoint-10 was cut short"):
+        assert_same(relight.open(tmp_path).read("model"), weights_at(5))
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_trainers_checkpoint_without_one_ranks_generators_is_reported(tmp_path, rank):
     trainer_checkpoint(tmp_path, 5, ranks=2)

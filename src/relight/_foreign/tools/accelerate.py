@@ -12,8 +12,8 @@ from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.limits import damaged, parsing
 from relight._foreign.rank_generators import GeneratorFiles, SourceWithGenerators, names_by_rank
 from relight._foreign.source import Arrangement
-from relight._foreign.tools import dcp, pretrained
-from relight._foreign.tools.deepspeed.folder import read_inner_save
+from relight._foreign.tools import dcp, pretrained, trainer
+from relight._foreign.tools.deepspeed.folder import Save, read_inner_save
 from relight._source.source import Source
 from relight._storage import Entry, Folder
 
@@ -74,6 +74,9 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
         arrangement = dataclasses.replace(save.arrangement, parts=save.arrangement.parts | components)
         contents = save.arrangement.parts | contents
         all_files += save.files
+    # Under FSDP, Trainer has Accelerate write only the model and the optimizer, and adds the rest under its own names.
+    if not generator_files and trainer.is_trainers_checkpoint(folder, entries):
+        return trainer.with_trainer_files(folder, entries, contents, Save(arrangement, all_files))
     return _AccelerateSource(arrangement, contents, all_files, GeneratorFiles(folder, generator_files, GENERATORS))
 
 

@@ -29,7 +29,7 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
         return open_weights(folder, entries, name)
     is_trainers = STATE in entries or _ARGUMENTS in entries
     if is_trainers and (save := read_inner_save(folder, entries)):
-        return _with_trainer_files(folder, entries, save.arrangement.parts, save)
+        return with_trainer_files(folder, entries, save.arrangement.parts, save)
     return None
 
 
@@ -52,10 +52,10 @@ def open_weights(folder: Folder, entries: Mapping[str, Entry], name: str) -> Sou
                     f"The model is from {name}. For DeepSpeed's master weights, name the folder that `latest` names."
                 )
     contents = arrangement.parts | {"model": pretrained.as_loaded(weights.value)}
-    return _with_trainer_files(folder, entries, contents, Save(arrangement, files))
+    return with_trainer_files(folder, entries, contents, Save(arrangement, files))
 
 
-def _with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: dict[str, Any], base: Save) -> Source:
+def with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: dict[str, Any], base: Save) -> Source:
     """Opens the folder, given the part of it that holds the model and what `load` is to give for that part."""
     files = {component: read_file(folder, file) for component, file in FILES.items() if file in entries}
     states = {component: file.value for component, file in files.items()}
@@ -74,7 +74,7 @@ def _with_trainer_files(folder: Folder, entries: Mapping[str, Entry], contents: 
     contents = contents | states
     return SourceWithGenerators(
         arrangement,
-        contents if len(contents) > 1 else contents["model"],
+        contents["model"] if list(contents) == ["model"] else contents,
         [*base.files, *files.values()],
         GeneratorFiles(folder, generator_names, GENERATORS),
     )
@@ -90,10 +90,10 @@ def _finished_epochs(trainer_state: Any) -> float | None:
 
 def _why_unfinished(folder: Folder, entries: Mapping[str, Entry]) -> str | None:
     """Says what a Trainer's checkpoint lacks, or returns None if it is whole or is no checkpoint of a Trainer's."""
-    if STATE not in entries:
-        if _is_trainers_checkpoint(folder, entries):
-            return f"it has no {STATE}, which Trainer writes last"
+    if not is_trainers_checkpoint(folder, entries):
         return None
+    if STATE not in entries:
+        return f"it has no {STATE}, which Trainer writes last"
     return missing_generators(entries)
 
 
@@ -108,8 +108,10 @@ def missing_generators(entries: Mapping[str, Entry]) -> str | None:
     return None
 
 
-def _is_trainers_checkpoint(folder: Folder, entries: Mapping[str, Entry]) -> bool:
-    """Tells a checkpoint without its last file from a finished model, and from a script's own `save_pretrained`."""
+def is_trainers_checkpoint(folder: Folder, entries: Mapping[str, Entry]) -> bool:
+    """Tells a Trainer's checkpoint, even an unfinished one, from a finished model and from a script's own save."""
+    if STATE in entries:
+        return True
     has_training_state = FILES["optimizer"] in entries or bool(names_by_rank(entries, _GENERATOR_FILE))
     if not _FOLDER_NAME.fullmatch(folder.name):
         return has_training_state and _ARGUMENTS in entries
