@@ -76,3 +76,9 @@ def test_a_pipeline_that_lacks_a_part_is_reported(pipeline):
     assert_same(relight.open(pipeline).read("unet"), WEIGHTS)
     with pytest.raises(relight.CorruptCheckpointError, match="text_encoder"):
         relight.open(pipeline).verify()
+
+
+def test_a_setting_that_is_a_list_is_not_taken_for_a_missing_part(pipeline):
+    index = json.loads((pipeline / "model_index.json").read_text())
+    (pipeline / "model_index.json").write_text(json.dumps(index | {"layers": [2, 5], "tasks": ["a", "b", "c"]}))
+    relight.open(pipeline).verify()

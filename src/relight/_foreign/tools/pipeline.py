@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from relight._base.errors import UnsupportedFormatError
 from relight._base.text import shorten
-from relight._foreign.component_names import dig
 from relight._foreign.files.file_kinds import read_json
 from relight._foreign.files.file_metadata import FileMetadata
 from relight._foreign.limits import parsing
@@ -22,8 +21,7 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
         return None
     index = read_json(folder, PIPELINE_INDEX)
     with parsing(folder.path_of(PIPELINE_INDEX)):
-        # A part is listed as its library and its class, which are both null if the pipeline does without it.
-        parts = [name for name, entry in index.items() if not name.startswith("_") and dig(entry, 1) is not None]
+        parts = [name for name, entry in index.items() if not name.startswith("_") and _is_part(entry)]
     configs = {"model_index": index}
     files: dict[str, FileMetadata] = {}
     lacking = []
@@ -50,3 +48,8 @@ def open_folder(folder: Folder, entries: Mapping[str, Entry]) -> Source | None:
     )
     contents = {part: pretrained.as_loaded(file.value) for part, file in files.items()}
     return ForeignSource(folder.location, arrangement, contents, list(files.values()), folder)
+
+
+def _is_part(entry: object) -> bool:
+    """A part is listed as its library and its class, which are both null if the pipeline does without it."""
+    return isinstance(entry, list) and len(entry) == 2 and isinstance(entry[1], str)
