@@ -209,3 +209,20 @@ def test_generators_that_trainer_cannot_take_are_noted(tmp_path):
     torch.save({"torch_manual_seed": torch.get_rng_state()}, tmp_path / "in/random_states_0.pkl")
     with pytest.warns(relight.CheckpointWarning, match="doesn't record the run's: generators"):
         relight.convert(tmp_path / "in", tmp_path / "out", to="trainer", step=1)
+
+
+@pytest.mark.parametrize("to", ["torch", "dcp"])
+@pytest.mark.parametrize("key", ["state_dict", "app"])
+def test_rename_onto_the_files_own_key_for_another_component_is_refused(tmp_path, to, key):
+    model, teacher = {"w": torch.zeros(2)}, {"w": torch.ones(2)}
+    torch.save({key: model if key == "state_dict" else {"model": model}, "teacher": teacher}, tmp_path / "in.pt")
+    with pytest.raises(ValueError, match=f"{key}.*rename"):
+        convert(tmp_path / "in.pt", tmp_path / "out", to, rename={key: "teacher"})
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_tools_own_record_is_converted_if_rename_asks_for_it(tmp_path):
+    stored = {"state_dict": {"w": torch.ones(2)}, "epoch": 3, "arch": "toy", "metric": 0.5}
+    torch.save(stored, tmp_path / "in.pt")
+    convert(tmp_path / "in.pt", tmp_path / "out.pt", "torch", rename={"accuracy": "metric"})
+    assert torch.load(tmp_path / "out.pt")["accuracy"] == 0.5

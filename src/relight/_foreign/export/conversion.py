@@ -262,7 +262,7 @@ class Conversion:
             chosen = list(source.components)
         else:
             bookkeeping = _BOOKKEEPING.get(self.origin.format, ())
-            chosen = [name for name in source.components if name not in bookkeeping]
+            chosen = [name for name in source.components if name in new_names or name not in bookkeeping]
         return {new_names.get(name, name): source.tree(name) for name in chosen}
 
     def _chosen_publications(self, new_names: Mapping[str, str]) -> dict[str, Publication]:

@@ -12,6 +12,7 @@ from relight._foreign.export.archive import torch_file
 from relight._foreign.export.conversion import Conversion
 from relight._foreign.export.plain_data import as_plain_data
 from relight._foreign.export.publisher import Output
+from relight._foreign.source import KeyPath
 
 _HANDWRITTEN = ("torch", "dcp")
 
@@ -93,9 +94,11 @@ def _known_labels(conversion: Conversion, components: dict[str, Any]) -> dict[st
 
 def _under_own_keys(components: dict[str, Any], keys: dict[str, list[str | int]]) -> Any:
     """Puts each component at the path of keys that it had in the original file."""
+    paths = {name: tuple(keys.get(name, [name])) for name in components}
+    _refuse_overlaps(paths)
     root: Any = {}
     for name, tree in components.items():
-        path = keys.get(name, [name])
+        path = paths[name]
         if path:
             parent = root
             for key in path[:-1]:
@@ -108,6 +111,19 @@ def _under_own_keys(components: dict[str, Any], keys: dict[str, list[str | int]]
         else:
             return tree
     return root
+
+
+def _refuse_overlaps(paths: dict[str, KeyPath]) -> None:
+    """Raises if a component's new name is a key that another goes back under, since one would replace the other."""
+    owners = {path: name for name, path in paths.items()}
+    for name, path in paths.items():
+        for length in range(1, len(path) + 1):
+            other = owners.get(path[:length], name)
+            if other != name:
+                raise ValueError(
+                    f"{name!r} and {other!r} would both be written under the key {path[length - 1]!r}, which the "
+                    "source uses for one of them. Choose another name in rename="
+                )
 
 
 def _by_name(conversion: Conversion, name: str, components: dict[str, Any]) -> Any:
