@@ -25,7 +25,7 @@ from relight._foreign.export import WRITERS
 from relight._foreign.export.conversion import Conversion, ConversionOptions
 from relight._foreign.export.plain_data import DIFFERED
 from relight._foreign.export.publisher import occupied, publish
-from relight._foreign.export.side_files import with_side_files
+from relight._foreign.export.side_files import with_files_beside
 from relight._native import commits
 from relight._native.committer import Label
 from relight._native.stager import SaveSettings
@@ -177,7 +177,7 @@ def convert(
         if to == "relight":
             size = _write_ours(conversion, folder, overwrite, compress)
         else:
-            output = with_side_files(WRITERS[to](conversion), conversion, folder, overwrite)
+            output = with_files_beside(WRITERS[to](conversion), conversion, folder, overwrite)
             size = publish(output, opened, folder, overwrite)
     logger.info("Converted %s to %s: %.1f MB in %.3f s", opened.path, folder, size / 1e6, time.perf_counter() - began)
     if conversion.notes:

@@ -94,5 +94,5 @@ def _may_hold_side_files(found: Found) -> bool:
 
 
 def _priority(found: Found) -> tuple[int, int]:
-    """Where not everything fits, the files nearest the top go first, and of those the smallest."""
+    """Where not everything fits, the files nearest the top are kept, and of those the smallest."""
     return found.name.count("/"), found.entry.size

@@ -1,7 +1,7 @@
 """Tensors that a recipe makes of stored ones, and how to read a box of one.
 
 A request for a box is passed down the recipe, and becomes requests for boxes of the stored tensors, with views of the
-same target. Only where no view will do do the values pass through a buffer, a slab at a time.
+same target. Where no view will do, the values pass through a buffer, a slab at a time.
 """
 
 import itertools
@@ -104,7 +104,7 @@ class _Reader:
                 self.read(recipe.of, inputs, before, target.permute(back))
             case Cast() if target.dtype == dtypes.BY_NAME[recipe.dtype]:
                 self.read(recipe.of, inputs, box, target)
-            case Cast():  # The values are rounded twice.
+            case Cast():  # The values are rounded to the recipe's dtype first, and then to the target's.
                 for slab, buffer in self._buffers(recipe, box, box, target):
                     self.read(recipe.of, inputs, slab, buffer)
             case Cat():

@@ -75,9 +75,9 @@ def holds_config(conversion: Conversion) -> bool:
     config = conversion.source.config
     if not isinstance(config, dict):
         return False
-    is_a_models = not config.keys().isdisjoint({*_MODEL_CONFIG_KEYS, "peft_type", "model_index"})
+    describes_a_model = not config.keys().isdisjoint({*_MODEL_CONFIG_KEYS, "peft_type", "model_index"})
     has_files = any(publication.files for publication in conversion.publications.values())
-    return is_a_models or has_files or any(is_the_config(name, conversion) for name in conversion.side_files)
+    return describes_a_model or has_files or any(is_the_config(name, conversion) for name in conversion.side_files)
 
 
 def is_the_config(name: str, conversion: Conversion) -> bool:
@@ -99,7 +99,7 @@ def json_file(value: Any) -> bytes:
 
 
 def _differing_settings(first: bytes, second: bytes) -> list[str]:
-    """Returns the settings that two configs both have, with different values. A library's version is none."""
+    """Returns the settings that two configs both have, with different values. Libraries' versions don't count."""
     ours = _parsed(first)
     theirs = _parsed(second)
     common = [key for key in ours if key in theirs and not key.endswith("_version")]
@@ -107,11 +107,12 @@ def _differing_settings(first: bytes, second: bytes) -> list[str]:
 
 
 def _is_simple(value: object) -> bool:
-    """A nested config may be written with or without its defaults, and null stands for a default too."""
-    return isinstance(value, str | int | float) and value == value
+    """Whether a setting can be compared. A nested config may leave out its defaults, and null stands for one."""
+    return isinstance(value, str | int | float) and value == value  # NaN differs from itself.
 
 
 def _fits(recipe: Recipe, tensors: Tensors) -> bool:
+    """Whether all of a recipe's inputs are there, in the shapes that it expects and in one dtype."""
     parts = [leaf for leaf in recipes.leaves(recipe) if isinstance(leaf, Stored)]
     if not all(part.key in tensors and tuple(tensors[part.key].shape) == part.shape for part in parts):
         return False
@@ -119,7 +120,7 @@ def _fits(recipe: Recipe, tensors: Tensors) -> bool:
 
 
 def _made(recipe: Recipe, tensors: Tensors) -> StoredTensor:
-    """Makes a recipe of the tensors as they are now, which `dtype=` may have cast."""
+    """Returns the tensor that a recipe gives, in the dtype that its inputs have now, since `dtype=` may cast them."""
     dtype = dtypes.NAMES[tensors[recipes.keys_in(recipe)[0]].dtype]
 
     def current(leaf: Leaf) -> Recipe:

@@ -20,7 +20,7 @@ _READ_AS_STATE = re.compile(
 )
 
 
-def with_side_files(output: Output, conversion: Conversion, destination: Folder, overwrite: bool) -> Output:
+def with_files_beside(output: Output, conversion: Conversion, destination: Folder, overwrite: bool) -> Output:
     """Adds the side files that the writer has left in `conversion` to its output."""
     if not isinstance(output, FolderOutput):
         if conversion.options.component is None:
@@ -55,6 +55,7 @@ def with_side_files(output: Output, conversion: Conversion, destination: Folder,
 
 
 def _clashes(name: str, output: FolderOutput) -> bool:
+    """Whether a side file, or a folder that it is in, has a name that readers take for a checkpoint's own file."""
     for path in (*folders_of(name), name):
         path = path.lower()  # Some file systems ignore case.
         if path in output.files or path.endswith(PENDING) or re.fullmatch(output.pattern, path):

@@ -154,7 +154,7 @@ def _mixed_precision_parts(model_file: dict[str, Any], notes: list[str]) -> dict
 
 
 def _in_masters_dtype(model: dict[str, Any], masters: Mapping[str, StoredTensor]) -> dict[str, Any]:
-    """Frozen weights and buffers have no float32 master, and a model of mixed dtypes would fit no live one."""
+    """Widens frozen weights and buffers, which have no float32 master. A model of mixed dtypes fits no live one."""
     if any(weight.dtype != torch.float32 for weight in masters.values()):
         return model
     widener = Widener()

@@ -115,7 +115,7 @@ class RankFiles:
             self._refuse(_NVME)
 
     def _refuse_by_content(self, model: dict[str, Any]) -> None:
-        """The other ranks' files may have been left behind, so their absence proves nothing."""
+        """Refuses the layouts that rank 0's file tells of, since the files that would show them may be missing."""
         if model.get("num_experts") or model.get("ds_autoep_layers") or model.get("autoep_layers"):
             self._refuse(_EXPERTS)
         if model["module"] is None or (dig(model, "checkpoint_parallel_dimensions", "pp_degree") or 1) > 1:
