@@ -1,4 +1,5 @@
 import pytest
+import torch
 from support.loading import (
     Augmented,
     CountingStream,
@@ -9,6 +10,7 @@ from support.loading import (
     indices,
     noisy_collate,
     report_of_resuming,
+    rows,
     train,
 )
 
@@ -64,3 +66,19 @@ def test_state_that_an_abandoned_pass_left_unclear_is_reported():
     next(iter(loader))
     exact = [report_of_resuming(loader, build()).exact for _ in zip(range(3), loader, strict=False)]
     assert exact == [False, True, True]
+
+
+def test_replay_passes_a_bad_batch_that_the_loop_had_passed():
+    def collate(samples):
+        if samples[0][0] == 2:
+            raise KeyError("bad batch")
+        return torch.stack(samples)
+
+    loader, resumed = (relight.DataLoader(Stream(10), 2, collate_fn=collate) for _ in range(2))
+    batches = iter(loader)
+    next(batches)
+    with pytest.raises(KeyError):
+        next(batches)
+    next(batches)
+    resumed.load_state_dict(loader.state_dict())
+    assert rows(resumed) == rows(batches)

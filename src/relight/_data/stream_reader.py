@@ -45,6 +45,7 @@ class _Place:
             dataset that can't seek.
         since: The number of fetches since `state`, or since the start of the pass if there is none.
         fetched: The number of fetches in this pass.
+        failed: The numbers of the fetches since `state` that raised an error. It is stored only if there are any.
         ended: Whether the stream has run out.
         earlier: The last state of the pass before, which may hold a count of epochs. It is kept until there is a
             `state` from this pass.
@@ -59,6 +60,7 @@ class _Place:
     state: Any = None
     since: int = 0
     fetched: int = 0
+    failed: tuple[int, ...] = ()
     ended: bool = False
     earlier: Any = None
     inherited: bool = False
@@ -134,9 +136,14 @@ class Streamer(StatefulJob):
         place = self._place
         if place.ended:
             return []
-        with self._sparing_the_training_loop():
-            batches = self._read_batch()
+        number = place.fetched
         place.since += 1
+        try:
+            with self._sparing_the_training_loop():
+                batches = self._read_batch()
+        except Exception:
+            place.failed += (number,)
+            raise
         # A state taken after the end could mean "all read" or "start again", depending on the dataset.
         if self._can_seek and not place.ended:
             self._place = _Place(state=self._dataset_state(), fetched=place.fetched, opened_with=place.opened_with)
@@ -145,7 +152,10 @@ class Streamer(StatefulJob):
     def mark(self) -> Mark:
         generators_are_state = self.in_worker and self._seed is None
         generators = GLOBAL.get() if generators_are_state else []
-        return {**vars(self._place), "generators": generators}
+        mark = {**vars(self._place), "generators": generators}
+        if not self._place.failed:
+            del mark["failed"]  # The first release refuses a mark with an entry that it doesn't know.
+        return mark
 
     def __getstate__(self) -> dict[str, Any]:
         # The dataset's iterator is usually a generator, which can't be pickled.
@@ -168,10 +178,16 @@ class Streamer(StatefulJob):
                 GLOBAL.set(place.opened_with)
             if place.state is not None:
                 self.dataset.load_state_dict(copy.deepcopy(place.state))
-            self._place = _Place(fetched=place.fetched - place.since)
+            first = place.fetched - place.since
+            self._place = _Place(fetched=first)
             self._open_stream()
-            for _ in range(place.since):
-                self._read_batch()
+            for number in range(first, place.fetched):
+                try:
+                    self._read_batch()
+                except Exception:
+                    # The training loop saw the error of a failed fetch the first time, and went on.
+                    if number not in place.failed:
+                        raise
         # The training process compares this with the digest that it holds.
         self._place = replace(place, digest=self._place.digest)
 
