@@ -165,3 +165,49 @@ def test_wrapped_loaders_and_streams_skip_on_ranks(ranks):
         return results
 
     assert ranks.run(2, work) == [[True, True]] * 2
+
+
+class Buckets:
+    """A batch sampler whose epochs differ in length."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 2 + self.epoch
+
+    def __iter__(self):
+        return iter([[index] for index in range(len(self))])
+
+
+def test_skip_counts_each_epoch_at_the_length_that_set_epoch_gives_it():
+    skipping, plain = (relight.resumable(DataLoader(range(9), batch_sampler=Buckets())) for _ in range(2))
+    skipping.skip(6)
+    assert take(endless(skipping), 2) == take(endless(plain), 8)[6:]
+
+
+class CountingStreamWithEpoch(CountingStream):
+    def set_epoch(self, epoch):
+        pass
+
+
+@pytest.mark.parametrize("stream", [CountingStream, CountingStreamWithEpoch])
+def test_skip_goes_on_through_a_pass_that_a_break_has_left_empty(stream):
+    loader = relight.resumable(DataLoader(stream(4), 2))
+    take(loader, 2)
+    loader.skip(1)
+    assert indices(itertools.chain(loader, loader))[:2] == [1002, 1003]
+
+
+def test_skip_after_a_break_resumes_with_the_draws_of_persistent_workers():
+    def build():
+        sampler = DistributedSampler(range(12), 1, 0)
+        return relight.resumable(DataLoader(Augmented(12), 2, sampler=sampler, num_workers=1, persistent_workers=True))
+
+    loader, resumed = build(), build()
+    take(loader, 1)
+    loader.skip(1)
+    resumed.load_state_dict(loader.state_dict())
+    assert rows(resumed) == rows(loader)

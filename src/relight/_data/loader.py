@@ -108,12 +108,15 @@ class Loader(ABC):
             self._leave_last_pass()
         remaining += self._owed
         self._owed = 0
-        while self._opened or self._position > 0 or not self._must_wait_for_epoch(remaining):
+        last_pass_was_empty = False
+        while not self._awaits_epoch():
             remaining -= self._pass_over(remaining)
             if remaining == 0:
                 return
-            if self._position == 0:
+            # One empty pass proves nothing: a stream may go on from a `break` that came at its last batch.
+            if self._position == 0 and last_pass_was_empty:
                 raise ValueError("skip() found no batch in a whole epoch of this loader.")
+            last_pass_was_empty = self._position == 0
             self._skip_to_epoch(self._epoch + 1)
         self._owed = remaining
 
@@ -234,9 +237,11 @@ class Loader(ABC):
         if self._begun:
             # The last loop was left early, which ends its epoch.
             self._breaks.abandon(self._position)
+            self._abandon()
             self._start_epoch(self._epoch_after_break())
         elif self._opened and self._position == 0:
             # The last iterator gave no batch, so its epoch starts afresh.
+            self._abandon()
             self._start_epoch(self._epoch)
 
     def _close_pass(self) -> None:
@@ -253,6 +258,10 @@ class Loader(ABC):
 
     def _epoch_to_resume_in(self) -> int:
         return self._epoch_after_break() if self._pass_is_over() else self.epoch
+
+    def _awaits_epoch(self) -> bool:
+        """Whether the pass hasn't begun, and its order and length depend on an epoch that the script may yet set."""
+        return self._script_sets_epoch() and not self._opened and self._position == 0
 
     def _skip_to_epoch(self, epoch: int) -> None:
         # A running loop ends, so that a script which counts the epochs itself stays in step.
@@ -306,7 +315,7 @@ class Loader(ABC):
         self._breaks.zip_has_ended = False
 
     def _end_pass(self) -> None:
-        owed = self._owed if self._position > 0 else 0
+        owed = self._owed
         self._start_epoch(self.epoch + 1)
         self._owed = owed
 
@@ -344,14 +353,14 @@ class Loader(ABC):
         """Returns the batches that are left in the current pass."""
 
     def _abandon(self) -> None:  # noqa: B027
-        """Does whatever must happen before `set_epoch` leaves a pass."""
+        """Does whatever must happen before a pass is left short of its end."""
 
     def _epoch_after_break(self) -> int:
         """Returns the epoch of the pass that follows an abandoned one."""
         return self._epoch + 1
 
-    def _must_wait_for_epoch(self, count: int) -> bool:
-        """Whether `skip` must leave `count` batches for later, as the script may yet set this new pass's epoch."""
+    def _script_sets_epoch(self) -> bool:
+        """Whether it is up to the script to tell the sampler or the dataset each new epoch."""
         return False
 
     def _pass_over(self, count: int) -> int:

@@ -130,14 +130,8 @@ class Wrapper(Loader):
         self._find_dataset_generators().check(state.get("dataset_generators", {}))
         self._generator_log.check(state["journal"])
 
-    def _must_wait_for_epoch(self, count: int) -> bool:
-        if not self._sources.have_epochs:
-            return False
-        try:
-            # A pass that is skipped whole is never seen, so its order doesn't matter.
-            return count <= len(self)
-        except TypeError:
-            return True
+    def _script_sets_epoch(self) -> bool:
+        return self._sources.have_epochs
 
     def _rewind(self) -> None:
         self._sources.close()
