@@ -85,5 +85,5 @@ def test_the_command_takes_the_last_the_best_or_paths(tmp_path, monkeypatch):
     assert mean_of("run", "best", "--best", "loss:min:2") == 2.5
     assert mean_of("run/step-00000002", "run", "paths") == 5
     assert "holds a checkpoint" in mean_of("run", "last", "--last", "2")
-    assert "has 4 whole checkpoints, and not 5" in mean_of("run", "more", "--last", "5")
+    assert "has 4 checkpoints of 'w', and not 5" in mean_of("run", "more", "--last", "5")
     assert "--last" in mean_of("run", "out")

@@ -11,6 +11,7 @@ from support.commands import relight_json, relight_says
 from support.folders import flip_bit, step_folder, steps
 
 import relight
+from relight._native import deleter
 
 
 def data_file(run, number):
@@ -141,6 +142,21 @@ def test_prune_never_keeps_a_corrupt_checkpoint_in_place_of_a_whole_one(make_run
     data_file(run, 3).unlink()
     relight_says("prune", run, "--keep", 1)
     assert steps(run) == [2, 3]
+
+
+def test_prune_does_not_claim_a_checkpoint_that_a_follower_took_at_the_last_moment(make_run, monkeypatch):
+    run = make_run({1: 1.0, 2: 1.0})
+    follower = relight.follow(run)
+    carry_out = deleter.carry_out
+
+    def follow_first(*arguments):
+        next(follower)
+        return carry_out(*arguments)
+
+    monkeypatch.setattr(deleter, "carry_out", follow_first)
+    outcome = relight_json("prune", run, "--keep", 1)
+    follower.close()
+    assert (outcome["removed"], len(outcome["kept"]), outcome["size"], steps(run)) == ([], 2, 0, [1, 2])
 
 
 def test_prune_refuses_a_run_that_is_being_written(make_run):

@@ -1,8 +1,9 @@
 """`relight convert`: calls `relight.convert`, and words its errors in terms of flags."""
 
+import contextlib
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from relight._api.convert import Converted, convert
@@ -13,13 +14,19 @@ from relight._cli.terminal import Exit
 
 def run(source: str, destination: str, options: Mapping[str, Any], as_json: bool) -> Exit:
     source = memory_listing.source_for(source)
+    with naming_flags(options), terminal.reading("Converting", None):
+        converted = convert(source, destination, **options)
+    return report(converted, as_json)
+
+
+@contextlib.contextmanager
+def naming_flags(options: Collection[str]) -> Iterator[None]:
+    """Rewords an error from the block, so that it names the flags that stand for these keyword arguments."""
     try:
-        with terminal.reading("Converting", None):
-            converted = convert(source, destination, **options)
+        yield
     except (CheckpointError, ValueError) as error:
         error.args = (_with_flags(str(error), options),)
         raise
-    return report(converted, as_json)
 
 
 def report(converted: Converted, as_json: bool) -> Exit:

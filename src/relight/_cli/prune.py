@@ -1,6 +1,5 @@
 """`relight prune`: deletes the checkpoints of a run that no policy keeps, and the debris of unfinished saves."""
 
-import itertools
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -29,12 +28,30 @@ class PruneRequest(NamedTuple):
 
 
 class PrunePlan(NamedTuple):
-    """What a prune removes from a run, and the paths of the checkpoints that it leaves."""
+    """What a prune deletes from a run. Its properties follow from `deletions`, also if some of those are taken out."""
 
     deletions: list[Deletion]
-    removed: list[Commit]
-    kept: list[str]
-    debris: dict[str, int]  # sizes by path
+    commits: list[Commit]
+    paths: list[str]  # of all checkpoints, corrupt ones too
+    debris_by_folder: dict[str, dict[str, int]]
+
+    @property
+    def removed(self) -> list[Commit]:
+        going = {deletion.folder for deletion in self.deletions if deletion.root}
+        return [commit for commit in self.commits if commit.folder.name in going]
+
+    @property
+    def kept(self) -> list[str]:
+        removed = {commit.folder.location for commit in self.removed}
+        return [path for path in self.paths if path not in removed]
+
+    @property
+    def debris(self) -> dict[str, int]:
+        """The size of each file that goes and belongs to no checkpoint, by its path."""
+        sizes = {}
+        for deletion in self.deletions:
+            sizes.update(self.debris_by_folder[deletion.folder])
+        return sizes
 
     @property
     def size(self) -> int:
@@ -55,7 +72,18 @@ def parse_best(text: str) -> retention.Best:
     """Parses METRIC[:min|:max][:COUNT]. Any text fits, since a metric's name may itself have colons."""
     match = re.fullmatch(r"(?s)(?P<metric>.*?)(?::(?P<mode>min|max))?(?::(?P<count>[0-9]+))?", text)
     assert match
-    return retention.Best(match["metric"], "max" if match["mode"] == "max" else "min", int(match["count"] or 1))
+    count = int(match["count"] or 1)
+    if count == 0:
+        raise ValueError(f"--best {text} asks for no checkpoint. Give a count of at least 1, as in loss:min:3.")
+    return retention.Best(match["metric"], "max" if match["mode"] == "max" else "min", count)
+
+
+def require_metric(run: Folder, checkpoints: Sequence[Commit], metric: str) -> None:
+    """Refuses a metric that none of a run's `checkpoints` has, and says which they do have."""
+    metrics = {name for commit in checkpoints for name in commit.metrics}
+    if metric not in metrics:
+        known = ", ".join(sorted(metrics)) or "none"
+        raise ValueError(f"No checkpoint of {run} has the metric {metric!r}; they have {known}.")
 
 
 def prune(run: Folder, request: PruneRequest, dry_run: bool) -> PrunePlan:
@@ -72,19 +100,22 @@ def prune(run: Folder, request: PruneRequest, dry_run: bool) -> PrunePlan:
         claims = holds.claims()
         scan = commits.scan(run)  # A writer may have changed the run before the lock was taken.
         plan = _plan(run, scan, request, held_folders(claims, scan.current), ledger.condemned)
+        done: list[Deletion] = []
         with terminal.counting("Deleting", len(plan.deletions)) as move_to:
-            done = itertools.count(1)
+
+            def note_done(deletion: Deletion) -> None:
+                done.append(deletion)
+                move_to(len(done))
+
             failures = deleter.carry_out(
-                plan.deletions,
-                ledger,
-                lambda _: move_to(next(done)),
-                lambda: held_folders(holds.claims(), scan.current),
+                plan.deletions, ledger, note_done, lambda: held_folders(holds.claims(), scan.current)
             )
     finally:
         ledger.close()
     if failures:
         raise StorageError(f"The rest was pruned, but not all: {shorten(failures.values(), 3, ' ')}")
-    return plan
+    # A follower may have taken hold of a checkpoint since the plan was made, and that one has stayed.
+    return plan._replace(deletions=done)
 
 
 def _refuse_lost_lock(run: Folder) -> None:
@@ -107,7 +138,10 @@ def _plan(
     run: Folder, scan: Scan, request: PruneRequest, held: Collection[str], condemned: Collection[tuple[str, str]] = ()
 ) -> PrunePlan:
     """`held` are the folders that followers hold, and `condemned` is what a superseded writer may yet delete."""
-    _check_metrics(run, scan, request.policies)
+    for policy in request.policies:
+        if isinstance(policy, retention.Best) and scan.current:
+            # A typo would otherwise delete the checkpoint that was meant to stay.
+            require_metric(run, scan.current, policy.metric)
     listed = listing.of_run(run, scan)
     # Policies see only sound checkpoints, so that one that lacks files is never kept in place of one that is whole.
     sound = [item.found for item in listed if isinstance(item.found, Commit) and not item.problem]
@@ -122,33 +156,17 @@ def _plan(
 
     folders = [*scan.rootless, *(commit.folder for commit in scan.commits)]
     deletions = plan_deletions(map(deleter.look_at, folders), unwanted=unwanted)
-    going = {deletion.folder for deletion in deletions if deletion.root}
-    removed = [commit for commit in scan.commits if commit.folder.name in going]
-    removed_paths = {commit.folder.location for commit in removed}
-    kept = [item.path for item in listed if item.path not in removed_paths]
-    return PrunePlan(deletions, removed, kept, _debris_sizes(run, deletions))
+    debris = {deletion.folder: _debris_sizes(run.child(deletion.folder), deletion) for deletion in deletions}
+    return PrunePlan(deletions, list(scan.commits), [item.path for item in listed], debris)
 
 
-def _check_metrics(run: Folder, scan: Scan, policies: Sequence[retention.Policy]) -> None:
-    """Refuses a metric that no checkpoint has. A typo would otherwise delete the checkpoint that was meant to stay."""
-    if not scan.current:
-        return
-    metrics = {name for commit in scan.current for name in commit.metrics}
-    for policy in policies:
-        if isinstance(policy, retention.Best) and policy.metric not in metrics:
-            known = ", ".join(sorted(metrics)) or "none"
-            raise ValueError(f"No checkpoint of {run} has the metric {policy.metric!r}; they have {known}.")
-
-
-def _debris_sizes(run: Folder, deletions: Sequence[Deletion]) -> dict[str, int]:
-    """Returns the size of each file that is to go and belongs to no checkpoint, by its path."""
+def _debris_sizes(folder: Folder, deletion: Deletion) -> dict[str, int]:
+    """Returns the size of each file that is to go from `folder` and belongs to no checkpoint, by its path."""
     sizes = {}
-    for deletion in deletions:
-        folder = run.child(deletion.folder)
-        for name in deletion.files:
-            is_debris = deletion.root is None or schema.attempt_of(name) != deletion.root
-            if is_debris and (entry := folder.stat(name)):
-                sizes[folder.path_of(name)] = entry.size
+    for name in deletion.files:
+        is_debris = deletion.root is None or schema.attempt_of(name) != deletion.root
+        if is_debris and (entry := folder.stat(name)):
+            sizes[folder.path_of(name)] = entry.size
     return sizes
 
 
