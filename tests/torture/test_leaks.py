@@ -71,7 +71,7 @@ CAMPAIGNS = {
 @pytest.mark.parametrize("name", CAMPAIGNS)
 def test_nothing_grows(tmp_path, scale, ranks, name):
     count, operation, options = CAMPAIGNS[name]
-    count = max(scale(count), 40)
+    count = max(scale(count), 100)
     [grown] = ranks.run(1, growth, tmp_path, operation, options, count, time_limit=3000)
     report(f"growth over {count} {name}", grown)
     assert grown["threads"] <= 0 and grown["descriptors"] <= 0

@@ -93,9 +93,15 @@ class SingleFolder:
 
     def _lock(self) -> Ledger:
         self._ledger = Ledger(self._folder, lambda _: self._folder, self._require_undisturbed)
-        self._cleanup.callback(self._ledger.close)
+        self._cleanup.callback(self._unlock)
         self._root = commits.root_bytes(self._folder)
         return self._ledger
+
+    def _unlock(self) -> None:
+        assert self._ledger
+        # The ledger refers back to this object. If it were kept, only the garbage collector could free the two.
+        ledger, self._ledger = self._ledger, None
+        ledger.close()
 
     def _require_undisturbed(self) -> None:
         if commits.root_bytes(self._folder) != self._root:

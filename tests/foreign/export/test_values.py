@@ -207,7 +207,7 @@ def test_generators_that_trainer_cannot_take_are_noted(tmp_path):
     (tmp_path / "in").mkdir()
     torch.save({"w": torch.ones(2)}, tmp_path / "in/pytorch_model.bin")
     torch.save({"torch_manual_seed": torch.get_rng_state()}, tmp_path / "in/random_states_0.pkl")
-    with pytest.warns(relight.CheckpointWarning, match="doesn't record the run's: generators"):
+    with pytest.warns(relight.CheckpointWarning, match="doesn't record these facts of the run: generators"):
         relight.convert(tmp_path / "in", tmp_path / "out", to="trainer", step=1)
 
 

@@ -214,7 +214,7 @@ class Conversion:
         if self.options.component is None:
             accounted_for = {*held, *self.parts}
             lost = [name for name, exists in is_in_source.items() if exists and name not in accounted_for]
-            self.note(f"The {self.to} format doesn't record the run's", lost)
+            self.note(f"The {self.to} format doesn't record these facts of the run", lost)
 
     def check_weights_only(self, tree: Any, path: str = "", allowed: tuple[type, ...] = ()) -> None:
         """Notes the values in `tree` that `torch.load(weights_only=True)` refuses, apart from the `allowed` types."""
