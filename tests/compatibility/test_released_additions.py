@@ -148,6 +148,21 @@ def train_with_lightning(folder, resume):
     return len(updates), module.model.weight
 
 
+def state_with_momentum(dtype):
+    model = Model().to(dtype)
+    return {"model": model, "optimizer": torch.optim.SGD([model.weight], lr=0.5, momentum=0.5)}
+
+
+def write_cast(folder):
+    """A conversion casts the weights, and records that it has left the momentum as it was."""
+    state = state_with_momentum(torch.float32)
+    state["model"].weight.grad = torch.arange(3.0)
+    state["optimizer"].step()
+    relight.save(state, "before-the-cast")
+    relight.convert("before-the-cast", folder, dtype=torch.bfloat16)
+    shutil.rmtree("before-the-cast")
+
+
 def write_fixtures(ranks):
     """Call it from an empty folder. The paths are relative because Trainer and Lightning store theirs."""
 
@@ -161,6 +176,7 @@ def write_fixtures(ranks):
             checkpointer.save(STOP)
 
     write_run("run")
+    write_cast("cast")
     train_with_trainer("trainer", None, save_steps=STOP)
     shutil.rmtree(f"trainer/checkpoint-{STEPS}")
     train_with_lightning("lightning", None)
@@ -211,3 +227,11 @@ def test_a_released_checkpoint_is_exported_as_its_model_would_have_saved_itself(
     )
     hub_models.assert_same_tensors(found, expected)
     assert (tmp_path / "config.json").exists()
+
+
+@pytest.mark.filterwarnings("ignore::relight.CheckpointWarning")
+def test_a_released_conversion_has_its_momentum_follow_the_cast_weights():
+    state = state_with_momentum(torch.bfloat16)
+    assert not relight.restore(state, FIXTURES / "cast").exact
+    momentum = state["optimizer"].state[state["model"].weight]["momentum_buffer"]
+    assert_same(momentum, torch.arange(3, dtype=torch.bfloat16))
