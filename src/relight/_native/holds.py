@@ -25,7 +25,7 @@ _LONGEST_HOLD = 1 << 16  # bytes
 
 
 class Claim(NamedTuple):
-    """What a reader holds: the first `count` checkpoints whose sequence number is `first` or more."""
+    """What a reader holds: the first `count_held` checkpoints whose sequence number is `first` or more."""
 
     first: int
     count_held: int
@@ -43,6 +43,9 @@ class Hold:
     """One reader's file in the run's folder. It owns a thread that renews the file, so that other hosts see it live.
 
     A reader that can't write there holds nothing, and no method raises for that.
+
+    Attributes:
+        is_written: Whether the last try at writing the file succeeded.
     """
 
     def __init__(self, run: Folder) -> None:
@@ -50,6 +53,7 @@ class Hold:
         self._name = secrets.token_hex(8)
         self._owner = own_record()
         self._claim: Claim | None = None
+        self.is_written = False
         self._mutex = threading.Lock()
         self._closed = threading.Event()
 
@@ -89,7 +93,9 @@ class Hold:
                     with self._folder.overwriter(self._name, len(data)) as output:
                         output.write(0, memoryview(data))
                         output.finish()
+                    self.is_written = True
                     return
+            self.is_written = False
 
 
 class HoldWatcher:
