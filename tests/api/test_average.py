@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -56,6 +57,26 @@ def test_complex_empty_and_scalar_tensors_are_averaged(tmp_path):
         relight.save({"model": tensors(n)}, tmp_path / str(n))
     mean = relight.load(relight.average([tmp_path / "1.0", tmp_path / "2.0"], tmp_path / "mean").path)["model"]
     assert all(torch.equal(mean[key], value) for key, value in tensors(1.5).items())
+
+
+def test_an_evaluator_may_average_in_inference_mode(tmp_path):
+    relight.save({"model": {"a": torch.ones(2), "b": torch.ones(9_000_000)}}, tmp_path / "one")  # for two threads
+    with torch.inference_mode():
+        relight.average([tmp_path / "one"] * 2, tmp_path / "mean")
+    assert relight.load(tmp_path / "mean")["model"]["b"].all()
+
+
+def test_tensors_that_share_a_path_are_refused(tmp_path):
+    relight.save({"model": {1: torch.ones(2), "1": torch.zeros(2)}}, tmp_path / "one")
+    with pytest.raises(relight.UnsupportedValueError, match="Two tensors have the path model/1"):
+        relight.average([tmp_path / "one"] * 2, tmp_path / "mean")
+
+
+@pytest.mark.parametrize("save", [torch.save, relight.save])
+def test_an_array_that_is_not_averaged_is_named(tmp_path, save):
+    save({"model": {"w": torch.ones(2), "array": np.ones(2, ">f4"), "counts": np.arange(2)}}, tmp_path / "one.pt")
+    with pytest.warns(relight.CheckpointWarning, match=r"not averaged.*: model/array\.$"):
+        assert relight.average([tmp_path / "one.pt"] * 2, tmp_path / "mean").notes
 
 
 def test_parts_that_do_not_match_are_listed_and_nothing_is_written(tmp_path):

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from relight._api.checkpoint import StorageOptions, open_source
@@ -27,6 +28,7 @@ from relight._source.metadata import FILES
 from relight._source.source import Damage, Source
 from relight._source.stored_tensors import Piece, Request, StoredTensor
 from relight._storage import Location, locate
+from relight._torch import dtypes
 
 _BATCH = 1 << 21  # elements that are summed at once
 _NOT_ELEMENTWISE = ("sparse", "quantized", "subclass")  # The mean of their parts isn't their mean.
@@ -129,13 +131,12 @@ class _MeanSource(Source):
         self._sources = sources
         self._weights = weights
         self._mutex = threading.Lock()
-        self._sums = torch.empty(2 * _BATCH, dtype=torch.float64, device="cpu")  # Complex numbers need both halves.
-        self._terms = torch.empty_like(self._sums)
+        with torch.inference_mode(False):  # The writer's threads are outside the caller's inference mode.
+            self._sums = torch.empty(2 * _BATCH, dtype=torch.float64, device="cpu")  # Complex numbers need both halves.
+            self._terms = torch.empty_like(self._sums)
         trees = [_component_of(source, component) for source in sources]
-        if differing := [path for tree in trees for path in per_rank_paths({component: tree})]:
-            self.notes = [f"These differed between ranks, and are rank 0's: {shorten(dict.fromkeys(differing))}."]
-
-        terms = _match([_tensors_in(tree, component) for tree in trees], [source.path for source in sources])
+        self.notes = _notes_on(sources, trees, component)
+        terms = _match([_tensors_by_path(tree, component) for tree in trees], [source.path for source in sources])
         means = {id(each[-1]): _MeanTensor(each) for each in terms if _is_averaged(each[-1])}
         self._tree = map_tree(lambda value: means.get(id(value), value), trees[-1])
 
@@ -155,7 +156,9 @@ class _MeanSource(Source):
         batch: list[Request] = []
         size = 0
         for stored, box, target in requests:
-            for slab in slabs(box, _BATCH) if isinstance(stored, _MeanTensor) else ():
+            if not isinstance(stored, _MeanTensor):
+                continue
+            for slab in slabs(box, _BATCH):
                 if size + slab.numel > _BATCH:
                     self._sum(batch)
                     batch = []
@@ -210,13 +213,36 @@ def _component_of(source: Source, component: str) -> Any:
     return source.tree(component)
 
 
-def _tensors_in(tree: Any, component: str) -> dict[str, StoredTensor]:
-    tensors = {}
+def _notes_on(sources: Sequence[Source], trees: Sequence[Any], component: str) -> list[str]:
+    notes = [f"Of {source.path}: {note}" for source in sources for note in source.notes]
+    if differing := [path for tree in trees for path in per_rank_paths({component: tree})]:
+        notes.append(f"These differed between ranks, and are rank 0's: {shorten(dict.fromkeys(differing))}.")
+    if arrays := [path for path, value in walk(trees[-1], component) if _is_array_left_out(value)]:
+        notes.append(f"These NumPy arrays are not averaged, and are the last checkpoint's: {shorten(arrays)}.")
+    return notes
+
+
+def _is_array_left_out(value: Any) -> bool:
+    """Whether it is a floating-point array that isn't stored as a floating-point tensor, as those in a pickle aren't."""
+    if isinstance(value, Node) and value.kind == "ndarray" and isinstance(value.state, StoredTensor):
+        return not _is_averaged(value.state) and np.lib.format.descr_to_dtype(value.info["dtype"]).kind in "fc"
+    return isinstance(value, np.ndarray) and value.dtype.kind in "fc"
+
+
+def _tensors_by_path(tree: Any, component: str) -> dict[str, StoredTensor]:
+    """Returns a component's tensors, and refuses those whose mean would be wrong."""
+    tensors: dict[str, StoredTensor] = {}
     for path, value in walk(tree, component):
         if isinstance(value, Node) and value.kind in _NOT_ELEMENTWISE:
             raise UnsupportedValueError(f"{path} is a {value.name} tensor, which can't be averaged. Make it dense.")
-        if isinstance(value, StoredTensor):
-            tensors[path] = value
+        if not isinstance(value, StoredTensor):
+            continue
+        if value.dtype in dtypes.PACKED_FLOATS:
+            raise UnsupportedValueError(
+                f"{path} is {_dtype_and_shape(value)}, which can't be averaged. Save it unpacked."
+            )
+        if tensors.setdefault(path, value) is not value:
+            raise UnsupportedValueError(f"Two tensors have the path {path}, so they can't be matched. Rename one.")
     return tensors
 
 
@@ -236,7 +262,7 @@ def _match(found: Sequence[dict[str, StoredTensor]], paths: Sequence[str]) -> li
     problems = []
     for name in tied:
         terms = [next((tensors[alias] for alias in (name, *tied[name]) if alias in tensors), None) for tensors in found]
-        kinds = [_describe(term) for term in terms]
+        kinds = [_dtype_and_shape(term) for term in terms]
         if len(set(kinds)) > 1:
             odd = next(number for number, kind in enumerate(kinds) if kind != kinds[-1])
             problems.append(f"{name}: {kinds[odd]} in {paths[odd]}, but {kinds[-1]} in {paths[-1]}")
@@ -250,7 +276,7 @@ def _match(found: Sequence[dict[str, StoredTensor]], paths: Sequence[str]) -> li
     return list(matched.values())
 
 
-def _describe(tensor: StoredTensor | None) -> str:
+def _dtype_and_shape(tensor: StoredTensor | None) -> str:
     if tensor is None:
         return "absent"
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+    return f"{dtypes.NAMES[tensor.dtype]}{list(tensor.shape)}"

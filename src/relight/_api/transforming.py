@@ -88,5 +88,4 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _is_castable(dtype: torch.dtype) -> bool:
-    is_packed = dtypes.NAMES[dtype].endswith("_x2")  # torch can't cast these pairs of four-bit values.
-    return dtype.is_floating_point and not is_packed
+    return dtype.is_floating_point and dtype not in dtypes.PACKED_FLOATS

@@ -7,6 +7,8 @@ BY_NAME = {str(value).removeprefix("torch."): value for value in vars(torch).val
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 
 QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
+# Each element of these is a pair of four-bit values, which torch can't cast.
+PACKED_FLOATS = {dtype for dtype, name in NAMES.items() if name.endswith("_x2")}
 
 FROM_SAFETENSORS = {
     "BOOL": torch.bool,
