@@ -79,6 +79,24 @@ def test_an_array_that_is_not_averaged_is_named(tmp_path, save):
         assert relight.average([tmp_path / "one.pt"] * 2, tmp_path / "mean").notes
 
 
+class Scaled(torch.Tensor):
+    pass
+
+
+def test_a_pickled_tensor_subclass_is_not_averaged_part_by_part(tmp_path):
+    weight = torch.ones(2, dtype=torch.int8).as_subclass(Scaled)
+    weight.scale = torch.ones(1)
+    torch.save({"model": {"w": weight}}, tmp_path / "one.pt")
+    with pytest.raises(relight.UnsupportedValueError, match=r"model/w is a pickled .*Scaled"):
+        relight.average([tmp_path / "one.pt"] * 2, tmp_path / "mean")
+
+
+def test_a_component_with_nothing_to_average_is_named(tmp_path):
+    relight.save({"model": {"counts": torch.arange(2)}}, tmp_path / "one")
+    with pytest.warns(relight.CheckpointWarning, match="nothing was averaged"):
+        relight.average([tmp_path / "one"] * 2, tmp_path / "mean")
+
+
 def test_parts_that_do_not_match_are_listed_and_nothing_is_written(tmp_path):
     relight.save({"model": {"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}}, tmp_path / "one")
     relight.save({"model": {"a": torch.ones(3), "b": torch.ones(2).half(), "d": torch.ones(2)}}, tmp_path / "two")
@@ -88,7 +106,9 @@ def test_parts_that_do_not_match_are_listed_and_nothing_is_written(tmp_path):
     assert not (tmp_path / "mean").exists()
 
 
-@pytest.mark.parametrize("weights", [[1], [1, -1], [1, float("nan")], ["1", "2"]])
+@pytest.mark.parametrize(
+    "weights", [[1], [1, -1], [1, float("nan")], ["1", "2"], [1e308] * 2, {1: 0.5, 2: 0.5}, 0.5, torch.ones(2, 2)]
+)
 def test_wrong_weights_are_refused(tmp_path, weights):
     stamped_run(tmp_path / "run", [1, 2])
     with pytest.raises(ValueError, match="weights"):

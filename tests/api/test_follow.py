@@ -1,5 +1,6 @@
 """What a follower yields, and when it warns. tests/run/test_following.py has what it holds."""
 
+import pickle
 import shutil
 
 import pytest
@@ -48,6 +49,14 @@ def test_a_run_that_goes_on_after_its_newest_was_deleted_is_still_followed(tmp_p
     shutil.rmtree(tmp_path / "run" / deleted)
     stamped_run(tmp_path / "run", [3])
     assert steps_of(follower) == [3]
+
+
+def test_a_checkpoint_that_has_been_read_can_be_sent_to_another_process(tmp_path):
+    stamped_run(tmp_path, [1])
+    [checkpoint] = relight.follow(tmp_path, timeout=0)
+    values = checkpoint.read("w")
+    assert not checkpoint.files
+    assert torch.equal(pickle.loads(pickle.dumps(checkpoint)).read("w"), values)
 
 
 def test_a_file_and_a_timeout_that_is_no_number_are_refused(tmp_path):

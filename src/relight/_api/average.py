@@ -5,8 +5,8 @@ import numbers
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from relight._api.single_folder import SingleFolder
 from relight._base.boxes import Box, slabs
 from relight._base.errors import CheckpointWarning, RunConflictError, StateMismatchError, UnsupportedValueError
 from relight._base.text import shorten
-from relight._base.tree import Node, map_tree, walk
+from relight._base.tree import Node, Opaque, map_tree, walk
 from relight._native import commits
 from relight._native.stager import SaveSettings
 from relight._ranks.world import World
@@ -96,12 +96,19 @@ def average(
 def _checked_weights(weights: Iterable[float] | None, count: int) -> list[float]:
     if weights is None:
         return [1.0] * count
-    given = [weight.item() if isinstance(weight, torch.Tensor) else weight for weight in weights]
+    if isinstance(weights, Mapping | Set) or not isinstance(weights, Iterable):
+        raise ValueError(f"weights must be a list with a number for each checkpoint, not {weights!r}")
+    given = [weight.item() if _is_one_number(weight) else weight for weight in weights]
     if len(given) != count:
         raise ValueError(f"there are {count} checkpoints, but {len(given)} weights")
-    if not all(isinstance(weight, numbers.Real) and math.isfinite(weight) for weight in given) or not sum(given):
+    are_numbers = all(isinstance(weight, numbers.Real) for weight in given)
+    if not are_numbers or not math.isfinite(sum(given)) or sum(given) == 0:
         raise ValueError(f"weights must be finite numbers whose sum isn't 0, not {given}")
     return [float(weight) for weight in given]
+
+
+def _is_one_number(weight: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(weight, torch.Tensor) and weight.numel() == 1
 
 
 class _MeanTensor(StoredTensor):
@@ -135,9 +142,11 @@ class _MeanSource(Source):
             self._sums = torch.empty(2 * _BATCH, dtype=torch.float64, device="cpu")  # Complex numbers need both halves.
             self._terms = torch.empty_like(self._sums)
         trees = [_component_of(source, component) for source in sources]
-        self.notes = _notes_on(sources, trees, component)
+        self.notes: list[str] = _notes_on(sources, trees, component)
         terms = _match([_tensors_by_path(tree, component) for tree in trees], [source.path for source in sources])
         means = {id(each[-1]): _MeanTensor(each) for each in terms if _is_averaged(each[-1])}
+        if not means:
+            self.notes.append(f"{component} has no floating-point tensor, so nothing was averaged.")
         self._tree = map_tree(lambda value: means.get(id(value), value), trees[-1])
 
     def tree(self, component: str, rank: int | None = None) -> Any:
@@ -205,6 +214,10 @@ def _is_averaged(tensor: StoredTensor) -> bool:
     return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
+def _has_averaged_tensor(tree: Any) -> bool:
+    return any(isinstance(value, StoredTensor) and _is_averaged(value) for _, value in walk(tree))
+
+
 def _component_of(source: Source, component: str) -> Any:
     if component not in source.components:
         raise StateMismatchError(
@@ -223,7 +236,7 @@ def _notes_on(sources: Sequence[Source], trees: Sequence[Any], component: str) -
 
 
 def _is_array_left_out(value: Any) -> bool:
-    """Whether it is a floating-point array that isn't stored as a floating-point tensor, as those in a pickle aren't."""
+    """Whether it is a floating-point array that is stored in some other way than as a floating-point tensor."""
     if isinstance(value, Node) and value.kind == "ndarray" and isinstance(value.state, StoredTensor):
         return not _is_averaged(value.state) and np.lib.format.descr_to_dtype(value.info["dtype"]).kind in "fc"
     return isinstance(value, np.ndarray) and value.dtype.kind in "fc"
@@ -235,6 +248,10 @@ def _tensors_by_path(tree: Any, component: str) -> dict[str, StoredTensor]:
     for path, value in walk(tree, component):
         if isinstance(value, Node) and value.kind in _NOT_ELEMENTWISE:
             raise UnsupportedValueError(f"{path} is a {value.name} tensor, which can't be averaged. Make it dense.")
+        if isinstance(value, Opaque) and _has_averaged_tensor(value):  # Such as the scale of a quantized weight.
+            raise UnsupportedValueError(
+                f"{path} is a pickled {value.name}, which can't be averaged part by part. Save plain tensors instead."
+            )
         if not isinstance(value, StoredTensor):
             continue
         if value.dtype in dtypes.PACKED_FLOATS:

@@ -123,6 +123,10 @@ class Checkpoint:
     def _source(self) -> "Source":
         return source_of(self._found)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out what has been opened, which holds locks, so that another process can be sent a checkpoint."""
+        return {name: value for name, value in vars(self).items() if name not in ("_source", "files")}
+
     def __fspath__(self) -> str:
         return self.path
 
