@@ -7,6 +7,7 @@ import torch
 from support.folders import stamped_run
 from support.layouts import build, train
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from typer.testing import CliRunner
 
 import relight
@@ -79,15 +80,10 @@ def test_an_array_that_is_not_averaged_is_named(tmp_path, save):
         assert relight.average([tmp_path / "one.pt"] * 2, tmp_path / "mean").notes
 
 
-class Scaled(torch.Tensor):
-    pass
-
-
 def test_a_pickled_tensor_subclass_is_not_averaged_part_by_part(tmp_path):
-    weight = torch.ones(2, dtype=torch.int8).as_subclass(Scaled)
-    weight.scale = torch.ones(1)
+    weight = TwoTensor(torch.ones(2), torch.ones(2))
     torch.save({"model": {"w": weight}}, tmp_path / "one.pt")
-    with pytest.raises(relight.UnsupportedValueError, match=r"model/w is a pickled .*Scaled"):
+    with pytest.raises(relight.UnsupportedValueError, match=r"model/w is a pickled .*TwoTensor"):
         relight.average([tmp_path / "one.pt"] * 2, tmp_path / "mean")
 
 

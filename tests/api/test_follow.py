@@ -3,11 +3,14 @@
 import pickle
 import shutil
 
+import msgspec
 import pytest
 import torch
 from support.folders import stamped_run
 
 import relight
+from relight._native import commits, schema
+from relight._storage import locate
 
 
 def steps_of(follower):
@@ -49,6 +52,17 @@ def test_a_run_that_goes_on_after_its_newest_was_deleted_is_still_followed(tmp_p
     shutil.rmtree(tmp_path / "run" / deleted)
     stamped_run(tmp_path / "run", [3])
     assert steps_of(follower) == [3]
+
+
+def test_numbers_that_a_successor_skipped_are_not_missed_though_its_rival_published_late(tmp_path):
+    stamped_run(tmp_path, [1, 2])
+    follower = relight.follow(tmp_path, timeout=0)
+    assert next(follower).step == 1
+    stamped_run(tmp_path, [3])
+    third = commits.read_commit(locate(tmp_path / "step-00000003"))
+    after_first = 1 + schema.SEQUENCE_GAP + 1
+    commits.publish(third.folder, msgspec.structs.replace(third.root, sequence=after_first), third.data)
+    assert steps_of(follower) == [2, 3]
 
 
 def test_a_checkpoint_that_has_been_read_can_be_sent_to_another_process(tmp_path):
