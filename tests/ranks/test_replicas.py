@@ -35,8 +35,7 @@ def test_overlap_compares_behind_training_and_saves_what_turns_out_to_differ(ran
     def job():
         rank = dist.get_rank()
         if rank == 1 and not has_memory:
-            agreement._ALWAYS_FITS = 0
-            agreement.available_memory = lambda: 0
+            agreement.fits_in_memory = lambda size: False
         hashed_by_training = []
         digests = agreement.content_digests
 

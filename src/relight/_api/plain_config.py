@@ -62,7 +62,7 @@ def _opened(value: Any) -> Any:
         return _name_of(value)
     if isinstance(value, argparse.Namespace):
         return vars(value)
-    if values.is_dataclass(value) and _is_model_config(value):
+    if values.is_dataclass(value) and _is_transformers_config(value):
         # Its fields leave out the model's type, and the settings that it was given besides.
         return value.to_dict() | values.fields_of(value)
     if values.is_dataclass(value) or values.is_named_tuple(value):
@@ -96,8 +96,7 @@ def _fields_of_record(value: Any) -> Any:
     return value
 
 
-def _is_model_config(value: Any) -> bool:
-    """Whether it is one of transformers' configs."""
+def _is_transformers_config(value: Any) -> bool:
     return hasattr(type(value), "model_type") and hasattr(type(value), "to_diff_dict")
 
 

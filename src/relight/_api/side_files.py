@@ -152,7 +152,7 @@ class SideFiles:
             return
         path = os.path.join(self._working_folder, os.path.expanduser(content))
         if os.path.isdir(path):
-            for inner_name, file in _files_in(LocalFolder(path)):
+            for inner_name, file in _files_below(LocalFolder(path)):
                 yield f"{name}/{inner_name}".removeprefix("/"), file
         elif not name:
             error = ValueError if os.path.exists(path) else CheckpointNotFoundError
@@ -172,7 +172,7 @@ class SideFiles:
             if name in earlier and earlier[name].origin == origin:
                 loaded[name] = earlier[name]
             elif isinstance(origin, bytes):
-                loaded[name] = _Loaded(origin, _as_tensor(origin))
+                loaded[name] = _Loaded(origin, _byte_vector(origin))
             else:
                 loaded[name] = _read(origin)
         return loaded
@@ -190,7 +190,7 @@ def tree_of_files(files: Mapping[str, object], publications: Mapping[str, Public
     """Returns the tree that is stored for side files, each of which is bytes or a vector of bytes."""
     if publications:
         files = {**files, PUBLICATIONS: encode_publications(publications)}
-    return {name: _as_tensor(file) if isinstance(file, bytes) else file for name, file in files.items()}
+    return {name: _byte_vector(file) if isinstance(file, bytes) else file for name, file in files.items()}
 
 
 def _check_names(files: Mapping[str, object]) -> None:
@@ -201,7 +201,7 @@ def _check_names(files: Mapping[str, object]) -> None:
         raise ValueError(f"files= can't be stored: {problem}.")
 
 
-def _files_in(top: LocalFolder) -> Iterator[tuple[str, _OnDisk]]:
+def _files_below(top: LocalFolder) -> Iterator[tuple[str, _OnDisk]]:
     """Yields the files below a folder. It may hold the run itself, so checkpoints and runs are passed over."""
 
     def should_enter(found: folder_walk.Found) -> bool:
@@ -228,10 +228,10 @@ def _read(file: _OnDisk) -> _Loaded:
     is_settled = time.time() - file.changed / 1e9 > _LONGEST_TICK
     with translated("read", file.path), open(file.path, "rb") as opened:
         data = opened.read(MAX_SIZE)
-    return _Loaded(file if is_settled else None, _as_tensor(data))
+    return _Loaded(file if is_settled else None, _byte_vector(data))
 
 
-def _as_tensor(data: bytes) -> torch.Tensor:
+def _byte_vector(data: bytes) -> torch.Tensor:
     if not data:  # `frombuffer` refuses an empty buffer.
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)

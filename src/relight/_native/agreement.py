@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from relight._base.available_memory import available_memory
 from relight._base.boxes import Box
 from relight._base.checksums import digest
 from relight._native import partitioner
+from relight._native.arena_keeper import fits_in_memory
 from relight._native.partitioner import BoxDigest, Geometry, Inventory, Listing, Partition
 from relight._native.schema import Holders, Layout
 from relight._ranks.world import Meeting
@@ -21,8 +21,6 @@ from relight._source.byte_ranges import content_digests
 from relight._state.capture import Captured
 from relight._torch.fingerprint import fingerprints
 from relight._torch.sharding import Sharded
-
-_ALWAYS_FITS = 16 << 20  # bytes
 
 
 class Agreed(NamedTuple):
@@ -166,10 +164,6 @@ def _find_differing(digests: list[BoxDigest], meeting: Meeting) -> list[str]:
 
 def _with_differing(layout: Layout, more: Collection[str]) -> Layout:
     return msgspec.structs.replace(layout, differing=layout.differing.union(more))
-
-
-def fits_in_memory(size: int) -> bool:
-    return size <= _ALWAYS_FITS or size <= available_memory()
 
 
 def _agree_on_partition(inventory: Inventory, captured: Captured, meeting: Meeting) -> Partition:

@@ -22,6 +22,11 @@ _MOST_SLACK = 64 << 20  # for what a forecast misses, such as side files
 _TOUCHED_AT_ONCE = 16 << 20
 
 
+def fits_in_memory(size: int) -> bool:
+    """Whether there is room for a copy of that many bytes."""
+    return size <= _ALWAYS_FITS or size <= available_memory()
+
+
 class ArenaKeeper:
     """Owns one arena and its memory.
 
@@ -64,7 +69,7 @@ class ArenaKeeper:
             self._free()  # The old one goes first, so that there are never two.
         if self._memory is None:
             with contextlib.suppress(MemoryError, OSError):
-                if size <= _ALWAYS_FITS or size <= available_memory():
+                if fits_in_memory(size):
                     self._memory = allocate(size)
         if self._memory is None:
             message = (

@@ -1,13 +1,13 @@
 """Reads what a root vouches for: its indexes, and the blocks of their data files. All of it is checked."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from relight._base.checksums import BLOCK_SIZE, DIGEST_SIZE, digest
 from relight._base.errors import CheckpointError, CheckpointNotFoundError
 from relight._native import compression, schema
 from relight._native.commits import Commit
-from relight._native.schema import File, Index, Layout, Share
+from relight._native.schema import File, Index, Layout
 from relight._storage import FileReader
 
 T = TypeVar("T")
@@ -109,27 +109,6 @@ def mapped_blocks(commit: Commit, file: File, reader: FileReader, start: int, st
     for at in range(start, stop, BLOCK_SIZE):
         _check(commit, file, at, content[at : min(at + BLOCK_SIZE, stop)], _digest_at(file, at))
     return content[start:stop]
-
-
-def writer_of(share: Share, turn: int, family: int | None, present: Collection[int]) -> int | None:
-    """Which of the ranks that hold a box writes it, into the folder that the `present` ranks use.
-
-    `family` is None if every family has the same values. The result is None if no rank there holds the box.
-    """
-    holders = [
-        rank for rank, own in zip(share.ranks, share.families, strict=True) if rank in present and family in (None, own)
-    ]
-    if not holders:
-        return None
-    return holders[turn % len(holders)]
-
-
-def family_in(split: list[Share], rank: int) -> int | None:
-    """The family that `rank` belongs to in a split, or None if it held no part."""
-    for share in split:
-        if rank in share.ranks:
-            return share.families[share.ranks.index(rank)]
-    return None
 
 
 def _digest_at(file: File, position: int) -> bytes:

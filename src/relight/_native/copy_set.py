@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 # What another copy may make up for.
 UNREADABLE = (CorruptCheckpointError, CheckpointNotFoundError, StorageError)
+# The name under which a copy notes a problem with its root, whose file has another name in a peer copy.
+ITS_ROOT = ""
 
 
 class Copy:
@@ -37,7 +39,7 @@ class Copy:
 
     def commit(self) -> Commit:
         if self._commit is None:
-            self._commit = self.attempt("", self._read_root)
+            self._commit = self.attempt(ITS_ROOT, self._read_root)
         return self._commit
 
     def attempt(self, name: str, read: Callable[[], T]) -> T:
@@ -97,7 +99,7 @@ class CopySet:
         """What `read` makes of the first of `copies` in which the file of that name is sound."""
         problems = []
         for copy in copies:
-            problem = copy.problems.get("") or copy.problems.get(name)
+            problem = copy.problems.get(ITS_ROOT) or copy.problems.get(name)
             try:
                 if problem is None or len(self.copies) == 1:
                     commit = copy.commit()

@@ -39,10 +39,10 @@ def find_gaps(layout: Layout, present: Collection[int]) -> Gaps:
 
 def holds_all(layout: Layout, chunks: Iterable[Chunk], writer: int, ranks: Collection[int]) -> bool:
     """Whether `ranks` hold the same values as those that `writer` has put into these chunks."""
-    return all(_holds(layout, chunk, writer, ranks) for chunk in chunks)
+    return all(_holds_chunk(layout, chunk, writer, ranks) for chunk in chunks)
 
 
-def _holds(layout: Layout, chunk: Chunk, writer: int, ranks: Collection[int]) -> bool:
+def _holds_chunk(layout: Layout, chunk: Chunk, writer: int, ranks: Collection[int]) -> bool:
     split, _ = layout.tensors[chunk.tensor]
     for share in layout.splits[split]:
         if share.box == chunk.box:

@@ -13,9 +13,9 @@ from relight._base.checksums import BLOCK_SIZE, DIGEST_SIZE
 from relight._base.errors import CheckpointError, CheckpointNotFoundError, CorruptCheckpointError
 from relight._base.memory import allocate, round_up
 from relight._base.parallel import run_each
-from relight._native import checked_reads, schema
+from relight._native import checked_reads, partitioner, schema
 from relight._native.commits import Commit
-from relight._native.copy_set import UNREADABLE, Copy, CopySet, gravest
+from relight._native.copy_set import ITS_ROOT, UNREADABLE, Copy, CopySet, gravest
 from relight._native.schema import Chunk, File, Index, Layout, Share
 from relight._ranks.wording import name_ranks
 from relight._source.source import Damage
@@ -105,8 +105,8 @@ class Indexes:
 
     def _read_chunks(self, copy: Copy, writer: int) -> "dict[tuple[str, Box | None], tuple[NativeFile, int]]":
         with self._lock:
-            if "" in copy.problems:
-                raise gravest([copy.problems[""]])
+            if ITS_ROOT in copy.problems:
+                raise gravest([copy.problems[ITS_ROOT]])
             files = [NativeFile(copy, file) for file in self.index(writer).files]
             found = {(chunk.tensor, chunk.box): (file, chunk.position) for file in files for chunk in file.chunks()}
             return self._chunks.setdefault((copy, writer), found)
@@ -172,7 +172,7 @@ class NativeTensor(StoredTensor):
             only = next(iter(copies.present))
             return [(None, [(copy, only) for copy in copies.copies])]
         split, turn = layout.tensors[self._name]
-        family = None if self._rank is None else checked_reads.family_in(layout.splits[split], self._rank)
+        family = None if self._rank is None else partitioner.family_in(layout.splits[split], self._rank)
         return [
             (share.box, _writers_in(copies.holding(share), share, turn, family))
             for share in self._indexes.shares(split, box)
@@ -183,7 +183,7 @@ class NativeTensor(StoredTensor):
 def _writers_in(copies: Sequence[Copy], share: Share, turn: int, family: int | None) -> Iterator[tuple[Copy, int]]:
     """Every node that held a box wrote it, so a replica on another node is as good as a copy."""
     for copy in copies:
-        writer = checked_reads.writer_of(share, turn, family, copy.node)
+        writer = partitioner.writer_in_turn(share, turn, family, copy.node)
         if writer is not None and writer in copy.writers:
             yield copy, writer
 

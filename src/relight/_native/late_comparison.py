@@ -14,7 +14,8 @@ import torch
 from relight._base.errors import CheckpointError
 from relight._base.memory import allocate
 from relight._native import partitioner
-from relight._native.agreement import Comparison, fits_in_memory
+from relight._native.agreement import Comparison
+from relight._native.arena_keeper import fits_in_memory
 from relight._native.file_packer import PackedFile, pack
 from relight._native.file_writer import Payload
 from relight._native.health import HealthCheck

@@ -75,7 +75,7 @@ class Ledger:
 
     def check(self) -> None:
         """Raises `RunConflictError` if another writer has taken over."""
-        self._refuse_if_superseded(look=False)
+        self._refuse_if_superseded(read_list=False)
         try:
             self._lock.check()
         except LockGoneError:
@@ -95,13 +95,13 @@ class Ledger:
         self._announce()
 
     def announce_replacement(self, folder: str, attempt: str) -> None:
-        """Likewise, before `attempt` writes into a folder that has a root."""
+        """Call it before `attempt` writes into a folder that has a root. It returns only if the lock is still ours."""
         self._replacing = [Note(_REPLACING, folder, attempt)]
         self._announce()
 
     def close(self) -> None:
         """Gives up the lock. Its file stays if it has to warn later writers of an unsafe folder."""
-        self._lock.close(self._warnings(only_unsafe=True))
+        self._lock.close(self._notes_for_successors(only_unsafe=True))
 
     def _superseded(self) -> bytes | None:
         try:
@@ -109,8 +109,8 @@ class Ledger:
         except CheckpointNotFoundError:
             return None
 
-    def _refuse_if_superseded(self, look: bool) -> None:
-        if look and self._lock.token.encode() in (self._superseded() or b""):
+    def _refuse_if_superseded(self, read_list: bool) -> None:
+        if read_list and self._lock.token.encode() in (self._superseded() or b""):
             self._is_superseded = True
         if self._is_superseded:
             raise RunConflictError(
@@ -149,7 +149,7 @@ class Ledger:
             with contextlib.suppress(RunConflictError):  # The rival got there first, with all of its files whole.
                 commits.publish(found.folder, root, found.data)
 
-    def _warnings(self, only_unsafe: bool) -> list[Note]:
+    def _notes_for_successors(self, only_unsafe: bool) -> list[Note]:
         """What later writers need to know about earlier ones."""
         notes = [Note(_UNSAFE, name) for name in sorted(self.unsafe_folders)]
         for name, attempt in sorted(self.condemned):
@@ -158,17 +158,17 @@ class Ledger:
         return notes
 
     def _announce(self) -> None:
-        self._refuse_if_superseded(look=False)
-        notes = [*self._warnings(only_unsafe=False), *self._deleting, *self._replacing]
+        self._refuse_if_superseded(read_list=False)
+        notes = [*self._notes_for_successors(only_unsafe=False), *self._deleting, *self._replacing]
         try:
             self._lock.set_notes(notes)
         except LockGoneError:
             self._retake()
             self._lock.set_notes(notes)
-        self._refuse_if_superseded(look=True)
+        self._refuse_if_superseded(read_list=True)
 
     def _retake(self) -> None:
-        self._refuse_if_superseded(look=True)
+        self._refuse_if_superseded(read_list=True)
         self._require_undisturbed()
         self._lock.close()
         self._lock = self._folder.lock()
@@ -179,4 +179,4 @@ class Ledger:
         except BaseException:
             self._lock.close(self._lock.inherited)
             raise
-        self._lock.set_notes([*self._warnings(only_unsafe=False), *self._replacing])
+        self._lock.set_notes([*self._notes_for_successors(only_unsafe=False), *self._replacing])

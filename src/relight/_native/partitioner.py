@@ -17,7 +17,6 @@ import torch
 from relight._base.boxes import Box, Shape, tiles
 from relight._base.errors import UnsupportedValueError
 from relight._base.text import shorten
-from relight._native.checked_reads import family_in, writer_of
 from relight._native.schema import Holders, Layout, Share
 from relight._state.capture import Captured, Leaf
 from relight._torch import devices, dtypes, fingerprint
@@ -256,6 +255,27 @@ def find_differing(reports: Sequence[Sequence[BoxDigest]]) -> list[str]:
     return sorted(differing)
 
 
+def writer_in_turn(share: Share, turn: int, family: int | None, present: Collection[int]) -> int | None:
+    """Which of the ranks that hold a box writes it, into the folder that the `present` ranks use.
+
+    `family` is None if every family has the same values. The result is None if no rank there holds the box.
+    """
+    holders = [
+        rank for rank, own in zip(share.ranks, share.families, strict=True) if rank in present and family in (None, own)
+    ]
+    if not holders:
+        return None
+    return holders[turn % len(holders)]
+
+
+def family_in(split: list[Share], rank: int) -> int | None:
+    """The family that `rank` belongs to in a split, or None if it held no part."""
+    for share in split:
+        if rank in share.ranks:
+            return share.families[share.ranks.index(rank)]
+    return None
+
+
 def own_parts(captured: Captured, layout: Layout, rank: int, same_folder: Collection[int]) -> list[Part]:
     """What `rank` writes into the folder that the ranks in `same_folder` use."""
     own_boxes: dict[tuple[int, int, bool], set[Box | None]] = {}
@@ -270,7 +290,7 @@ def own_parts(captured: Captured, layout: Layout, rank: int, same_folder: Collec
             own_boxes[key] = {
                 share.box
                 for share in shares
-                if rank in share.ranks and writer_of(share, turn, family, same_folder) == rank
+                if rank in share.ranks and writer_in_turn(share, turn, family, same_folder) == rank
             }
         if isinstance(data, Sharded):
             parts += [Part(item, shard) for shard, box in enumerate(boxes_of(data)) if box in own_boxes[key]]

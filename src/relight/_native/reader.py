@@ -14,7 +14,7 @@ from relight._base.text import shorten
 from relight._base.tree import Node, PerRank
 from relight._native import checked_reads, coverage, schema
 from relight._native.commits import Commit
-from relight._native.copy_set import UNREADABLE, Copy, CopySet
+from relight._native.copy_set import ITS_ROOT, UNREADABLE, Copy, CopySet
 from relight._native.indexes import Indexes, NativeFile, NativeTensor
 from relight._native.partitioner import holder_for
 from relight._native.schema import File
@@ -47,7 +47,7 @@ class NativeSource(Source):
     def __init__(self, found: Commit | CopySet) -> None:
         super().__init__()
         self.copies = CopySet.of(found) if isinstance(found, Commit) else found
-        commit = self.copies.first_sound(self.copies.copies, "", lambda commit: commit)
+        commit = self.copies.first_sound(self.copies.copies, ITS_ROOT, lambda commit: commit)
         root = commit.root
         self.commit = commit
         self.path = commit.location

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Collection, Sequence
-from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -264,11 +264,12 @@ def _copy_with_overlap(
     can_wait = list(map(lasting.__contains__, devices.addresses(tensors)))
 
     def copy_of(is_chosen: list[bool]) -> SnapshotCopy:
-        return SnapshotCopy(list(compress(views, is_chosen)), list(compress(tensors, is_chosen)), on_host)
+        targets = list(itertools.compress(views, is_chosen))
+        return SnapshotCopy(targets, list(itertools.compress(tensors, is_chosen)), on_host)
 
     if not all(can_wait):
         copy_of(list(map(operator.not_, can_wait))).run()
-    return Overlap(copy_of(can_wait), list(compress(range(len(tensors)), can_wait)), stepped)
+    return Overlap(copy_of(can_wait), list(itertools.compress(range(len(tensors)), can_wait)), stepped)
 
 
 def _frozen_items(captured: Captured) -> set[int]:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from relight._base import errors
 from relight._base.errors import CheckpointError, StorageError
 from relight._native import schema
-from relight._ranks.wording import name_ranks
-from relight._ranks.world import Meeting
+from relight._ranks.wording import name_ranks, sendable_text
+from relight._ranks.world import Meeting, public_class_name
 from relight._storage import Folder
 
 R = TypeVar("R")
@@ -62,8 +62,7 @@ def on_leaders(
         try:
             message = [None, work()]
         except CheckpointError as error:
-            public_class = next(cls for cls in type(error).__mro__ if hasattr(errors, cls.__name__))
-            message = [public_class.__name__, f"{error} (On rank {rank}.)"]
+            message = [public_class_name(error), f"{sendable_text(error)} (On rank {rank}.)"]
 
     def collect(messages: list[Any]) -> R:
         results = {}

@@ -78,9 +78,7 @@ def _node(nodes: list[Node], is_own: bool) -> Any:
     first = nodes[0]
     states = [node.state for node in nodes]
     if first.kind == "module":
-        return Node(
-            first.kind, first.name, _union(states, is_own), _joined_facts(nodes, [node.state for node in nodes])
-        )
+        return Node(first.kind, first.name, _union(states, is_own), _joined_facts(nodes, states))
     if first.kind == "optimizer" and len({len(state["param_groups"]) for state in states}) == 1:
         shapes = {key: shape for node in reversed(nodes) for key, shape in node.info["shapes"].items()}
         return Node(

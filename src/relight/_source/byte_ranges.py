@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 import xxhash
 
-from relight._base.boxes import boxes_of_range
 from relight._base.checksums import BLOCK_SIZE
 from relight._base.memory import address_of, allocate, view_of
 from relight._source.stored_tensors import Request, StoredTensor
 from relight._torch import devices
+from relight._torch.tensors import as_boxes
 
 
 def copy_range(data: torch.Tensor | StoredTensor, start: int, into: memoryview) -> list[Request]:
@@ -22,13 +22,9 @@ def copy_range(data: torch.Tensor | StoredTensor, start: int, into: memoryview) 
         ctypes.memmove(address_of(into), data.data_ptr() + start, len(into))
         return []
     requests = []
-    done = 0
     with torch.inference_mode(False):
         flat = torch.frombuffer(into, dtype=torch.uint8).view(data.dtype)
-        first = start // data.dtype.itemsize
-        for box in boxes_of_range(tuple(data.shape), first, first + len(flat)):
-            target = flat[done : done + box.numel].view(box.size)
-            done += box.numel
+        for box, target in as_boxes(flat, data.shape, start // data.dtype.itemsize):
             if isinstance(data, StoredTensor):
                 requests.append(Request(data, box, target))
             else:

@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import torch
 
-from relight._base.boxes import boxes_of_range
 from relight._base.checksums import digest
 from relight._torch.devices import is_plain
+from relight._torch.tensors import as_boxes
 
 ROW_SIZE = 16 << 10  # bytes
 _ROW_WORDS = ROW_SIZE // 4
@@ -108,7 +108,8 @@ def _gather(pieces: list[_Piece], batch: torch.Tensor) -> None:
     for tensor, start, stop, position in pieces:
         target = batch[position : position + stop - start]
         if not is_plain(tensor):
-            _copy_by_element(tensor, start // tensor.itemsize, target.view(tensor.dtype))
+            for box, view in as_boxes(target.view(tensor.dtype), tensor.shape, start // tensor.itemsize):
+                view.copy_(tensor[box.slices()])
             continue
         source = tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)[start:stop]
         if stop - start < _SMALL_PIECE:
@@ -118,14 +119,6 @@ def _gather(pieces: list[_Piece], batch: torch.Tensor) -> None:
             target.copy_(source)
     if small_targets:
         torch._foreach_copy_(small_targets, small_sources)
-
-
-def _copy_by_element(tensor: torch.Tensor, first: int, target: torch.Tensor) -> None:
-    """Fills a flat `target` with the values of `tensor` in row-major order, from element `first` on."""
-    done = 0
-    for box in boxes_of_range(tuple(tensor.shape), first, first + len(target)):
-        target[done : done + box.numel].view(box.size).copy_(tensor[box.slices()])
-        done += box.numel
 
 
 @functools.cache

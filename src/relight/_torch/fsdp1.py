@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from relight._base.boxes import Shape, boxes_of_range
+from relight._base.boxes import Shape
 from relight._torch.sharding import Sharded, family_of
+from relight._torch.tensors import as_boxes
 from relight._torch.wrappers import Anatomy, belongs_to_torch, has_foreign_hooks
 
 _CLASS = "FullyShardedDataParallel"
@@ -43,12 +44,8 @@ class Segment(NamedTuple):
 
         `local` is this rank's flat tensor, or one that is laid out like it, such as an optimizer's moment.
         """
-        flat = local.detach().view(-1)
-        offset = self.local_offset
-        shards = []
-        for box in boxes_of_range(self.shape, self.first, self.first + self.numel):
-            shards.append((box, flat[offset : offset + box.numel].view(box.size)))
-            offset += box.numel
+        flat = local.detach().view(-1).narrow(0, self.local_offset, self.numel)
+        shards = list(as_boxes(flat, self.shape, self.first))
         return Sharded(local.dtype, self.shape, shards, self.family, local.device.type, identity=id(shards))
 
 

@@ -5,10 +5,12 @@ keys of those nodes are part of the format: see docs/format.md.
 """
 
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
+from relight._base.boxes import Box, boxes_of_range
 from relight._base.tree import Node
 from relight._base.tree_codec import describe, refuse
 from relight._torch import dtypes
@@ -48,6 +50,17 @@ def extent(tensor: torch.Tensor) -> int:
         return tensor.nbytes
     last_element = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last_element + 1) * tensor.itemsize
+
+
+def as_boxes(flat: torch.Tensor, shape: Sequence[int], first: int) -> Iterator[tuple[Box, torch.Tensor]]:
+    """Cuts up `flat`, which stands for the elements of a tensor of `shape` from number `first` on, in row-major order.
+
+    It yields each box of that tensor with the view of `flat` that has its elements.
+    """
+    done = 0
+    for box in boxes_of_range(tuple(shape), first, first + len(flat)):
+        yield box, flat[done : done + box.numel].view(box.size)
+        done += box.numel
 
 
 def stamp(tensor: torch.Tensor) -> Stamp:

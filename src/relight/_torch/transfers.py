@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 
-from relight._base.boxes import boxes_of_range
 from relight._base.memory import allocate, round_up
 from relight._torch import streams, xla
 from relight._torch.devices import copy_on_host, is_plain
+from relight._torch.tensors import as_boxes
 
 _BATCH = 32 << 20  # About this many bytes of a snapshot are queued, and later reported to have arrived, at a time.
 _LARGEST_TEMPORARY = 16 << 20  # bytes of device memory, in which torch rearranges what isn't contiguous
@@ -112,18 +112,15 @@ def queue_range(source: torch.Tensor, first: int, target: torch.Tensor) -> None:
 
     Call it inside `queued`, or on the side streams in some other way.
     """
-    end = first + len(target)
     if is_plain(source):
-        target.copy_(source.view(-1)[first:end], non_blocking=True)
+        target.copy_(source.view(-1)[first : first + len(target)], non_blocking=True)
         return
     step = _LARGEST_TEMPORARY // source.itemsize
-    done = 0
-    for start in range(first, end, step):
-        for box in boxes_of_range(tuple(source.shape), start, min(start + step, end)):
+    for done in range(0, len(target), step):
+        for box, view in as_boxes(target[done : done + step], source.shape, first + done):
             # torch would flip the signs on the host, and do so before the values had arrived.
             values = source[box.slices()].resolve_conj().resolve_neg()
-            target[done : done + box.numel].view(box.size).copy_(values, non_blocking=True)
-            done += box.numel
+            view.copy_(values, non_blocking=True)
 
 
 class PinnedRing:
