@@ -82,3 +82,22 @@ def test_replay_passes_a_bad_batch_that_the_loop_had_passed():
     next(batches)
     resumed.load_state_dict(loader.state_dict())
     assert rows(resumed) == rows(batches)
+
+
+def refuse_first_sample(samples):
+    if samples[0][0] == 0:
+        raise KeyError("bad batch")
+    return torch.stack(samples)
+
+
+@pytest.mark.parametrize("dataset", [Stream(20), Augmented(20)], ids=["stream", "map-style"])
+def test_worker_whose_last_batch_failed_is_reported_until_it_gives_another(dataset):
+    def build():
+        return relight.resumable(torch.utils.data.DataLoader(dataset, 2, num_workers=2, collate_fn=refuse_first_sample))
+
+    loader = build()
+    batches = iter(loader)
+    with pytest.raises(KeyError):
+        next(batches)
+    exact = [report_of_resuming(loader, build()).exact for _ in zip(range(2), batches, strict=False)]
+    assert exact == [False, True]

@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 from relight._data.fetchers import PlainFetcher
 from relight._data.generators import check_state, read_state, write_state
-from relight._data.stateful_workers import StatefulWorkers, check_marks
+from relight._data.stateful_workers import StatefulWorkers, check_marks, notes_on_failed_batches
 from relight._data.stream_reader import Streamer, can_seek, log_replay, stream_notes
 from relight._data.worker_pool import WorkerPool
 from relight._data.wrapped_loader import Wrapper, gaps_note
@@ -70,6 +70,7 @@ class Rebuilt(Wrapper):
         if self._is_stream:
             return stream_notes(state["workers"])
         notes = self._notes_on_late_generators(state, [state["workers"]])
+        notes += notes_on_failed_batches(state["workers"])
         if state["journal"]["gaps"]:
             notes.append(gaps_note("sampler"))
         return notes

@@ -29,6 +29,16 @@ def check_marks(state: Mapping[str, Any]) -> None:
                 GLOBAL.check(states)
 
 
+def notes_on_failed_batches(state: Mapping[str, Any]) -> list[str]:
+    """Returns why a resume from the stored form of `StatefulWorkers` isn't exact, if a worker's mark is stale."""
+    if not state.get("stale"):
+        return []
+    return [
+        "a worker's last batch had raised an error, so that worker goes on from before that batch; save once every "
+        "worker has given another batch"
+    ]
+
+
 @dataclass(frozen=True)
 class Begin:
     """The task with which a worker opens a pass.
@@ -113,6 +123,8 @@ class StatefulWorkers:
         self._midway = False
         # Whether the marks come from a checkpoint, so that no worker has them yet.
         self._restored = False
+        # The workers whose last task raised an error, which brings no mark with it.
+        self._stale: set[int] = set()
         self.taken = 0
 
     def open(
@@ -135,7 +147,7 @@ class StatefulWorkers:
         marks = [receipt.mark for receipt in receipts[: len(begins)]]
         if self._midway and any(map(_gave_other_samples, self._marks, marks)):
             warn_of_other_samples(self._pool.dataset)
-        self._marks = list(marks)
+        self._replace_marks(marks)
         self._midway = True
         self._restored = False
         return _Batches(self, replies)
@@ -148,24 +160,27 @@ class StatefulWorkers:
         if self._midway and self._pool.has_persistent_workers:
             requests = [None] * self._pool.count
             receipts = self._pool.run(iter(requests), torch.Generator())
-            self._marks = [receipt.mark for receipt in receipts]
+            self._replace_marks(receipt.mark for receipt in receipts)
 
     def rewind(self) -> None:
         """Ends the pass. The marks are kept only if the workers carry their state into the next one."""
         self._midway = False
         self.taken = 0
         if not self._pool.keeps_state_across_passes:
-            self._marks = self._no_marks()
+            self._replace_marks(self._no_marks())
 
     def state_dict(self) -> dict[str, Any]:
         marks = [mark and dict(mark) for mark in self._marks]
         # The first release refuses a mark with an entry that it doesn't know, so the digests are stored beside them.
         digests = [mark.pop("digest", None) if mark else None for mark in marks]
-        return {"marks": marks, "digests": digests, "midway": self._midway, "taken": self.taken}
+        state = {"marks": marks, "digests": digests, "midway": self._midway, "taken": self.taken}
+        if self._stale:
+            state["stale"] = True
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pool.stop()
-        self._marks = list(state["marks"])
+        self._replace_marks(state["marks"])
         for worker, digest in enumerate(state.get("digests", ())):
             if digest is not None:
                 self._marks[worker] = {**state["marks"][worker], "digest": digest}
@@ -175,13 +190,20 @@ class StatefulWorkers:
 
     def accept(self, receipt: WorkerReceipt) -> None:
         """Keeps the mark of a batch that is being handed over."""
-        worker = receipt.number % len(self._marks)
+        for failed_task in range(self.taken, receipt.number):
+            self._stale.add(failed_task % self._pool.count)
+        worker = receipt.number % self._pool.count
+        self._stale.discard(worker)
         self._marks[worker] = receipt.mark
         self.taken = receipt.number + 1
 
     def exhausted(self) -> bool:
         """Whether every worker has come to the end of its stream."""
         return all(mark and mark.get("ended") for mark in self._marks)
+
+    def _replace_marks(self, marks: Iterable[Mark | None]) -> None:
+        self._marks = list(marks)
+        self._stale = set()
 
     def _no_marks(self) -> list[Mark | None]:
         return [None] * self._pool.count

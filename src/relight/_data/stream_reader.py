@@ -13,7 +13,7 @@ import torch.utils.data
 from relight._data.generators import GLOBAL, derive_seed, seed_sample
 from relight._data.order_sources import has_state, tell_epoch
 from relight._data.sample_digest import add_to_digest
-from relight._data.stateful_workers import Begin, Mark, StatefulJob
+from relight._data.stateful_workers import Begin, Mark, StatefulJob, notes_on_failed_batches
 from relight._state.hf_datasets import forget_loaded_state, has_shuffle_buffer
 
 _log = logging.getLogger("relight")
@@ -89,12 +89,13 @@ def stream_notes(workers: Mapping[str, Any]) -> list[str]:
         follows_abandoned_pass = any(place.inherited for place in places)
     else:
         follows_abandoned_pass = any(place.was_abandoned() for place in places)
-    if not follows_abandoned_pass:
-        return []
-    return [
-        "the pass before was abandoned and a copy of the dataset had given no batch since, so that copy starts "
-        "from its beginning; save once every worker has given a batch"
-    ]
+    notes = notes_on_failed_batches(workers)
+    if follows_abandoned_pass:
+        notes.append(
+            "the pass before was abandoned and a copy of the dataset had given no batch since, so that copy starts "
+            "from its beginning; save once every worker has given a batch"
+        )
+    return notes
 
 
 class Streamer(StatefulJob):
