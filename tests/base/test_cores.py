@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from relight._base import cores
+from relight._base import control_groups, cores
 
 
 @pytest.fixture
@@ -19,8 +19,8 @@ def host(monkeypatch, tmp_path):
         for name, text in {"own": groups, **(files or {})}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        monkeypatch.setattr(cores, "_PROCESS_GROUPS", tmp_path / "own")
-        monkeypatch.setattr(cores, "_GROUPS", tmp_path)
+        monkeypatch.setattr(control_groups, "_MEMBERSHIPS", tmp_path / "own")
+        monkeypatch.setattr(control_groups, "_MOUNT", tmp_path)
         return cores.own_cores.__wrapped__()
 
     return share

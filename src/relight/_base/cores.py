@@ -1,11 +1,11 @@
 """How many cores are this rank's to use, and how many transfers it should keep going with them."""
 
-import contextlib
 import functools
 import math
 import os
 import re
-from pathlib import Path
+
+from relight._base.control_groups import ControlGroup, groups_for
 
 # Where torchrun, Open MPI, MPICH and Slurm say how many ranks they have started on this host.
 _LOCAL_SIZE_VARIABLES = (
@@ -14,8 +14,8 @@ _LOCAL_SIZE_VARIABLES = (
     "MPI_LOCALNRANKS",
     "SLURM_STEP_TASKS_PER_NODE",
 )
-_PROCESS_GROUPS = Path("/proc/self/cgroup")
-_GROUPS = Path("/sys/fs/cgroup")
+# The files that hold a control group's allowed time and its period, by the version of control groups.
+_QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
 
 _TRANSFERS_PER_CORE = 3  # A thread that waits for a local disk leaves its core to the others.
 _WORK_SECONDS = 0.002  # It is about how long a core works on each request.
@@ -29,7 +29,8 @@ def own_cores() -> int:
     """This rank's share of the cores that its job may use on this host. It is at least 1."""
     own = _affinity(0)
     # A launcher that binds each rank to cores of its own has divided them already. Its own affinity is the job's.
-    job = min(len(own | _affinity(os.getppid())), _quota())
+    job_cores = len(own | _affinity(os.getppid()))
+    job = min([job_cores, *map(_quota_of, groups_for("cpu"))])
     return max(1, min(len(own), math.floor(job / local_ranks())))
 
 
@@ -58,25 +59,11 @@ def local_ranks() -> int:
     return 1
 
 
-def _quota() -> float:
-    """The cores' worth of time that a container or a Slurm job is limited to. With no limit, it is infinite."""
-    quota = math.inf
-    with contextlib.suppress(OSError):
-        for line in _PROCESS_GROUPS.read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                if not controllers:
-                    quota = min(quota, _ratio_in(_GROUPS / group, "cpu.max"))
-                elif "cpu" in controllers.split(","):
-                    quota = min(quota, _ratio_in(_GROUPS / "cpu" / group, "cpu.cfs_quota_us", "cpu.cfs_period_us"))
-    return quota
-
-
-def _ratio_in(group: Path, *names: str) -> float:
-    """Divides the first of the two numbers in those files by the second. No limit is written as "max" or -1."""
+def _quota_of(group: ControlGroup) -> float:
+    """The cores' worth of time that a group may use. No limit is written as "max" or -1, and gives infinity."""
     try:
-        allowed, period = (int(word) for name in names for word in (group / name).read_text().split())
+        texts = [(group.folder / name).read_text() for name in _QUOTA_FILES[group.version]]
+        allowed, period = map(int, " ".join(texts).split())
     except (OSError, ValueError):
         return math.inf
     return allowed / period if allowed > 0 else math.inf
