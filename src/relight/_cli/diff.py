@@ -28,8 +28,8 @@ _MARKS: dict[Change, _Mark] = {
 
 
 def run(first: str, second: str, pattern: str | None, with_generators: bool, as_json: bool) -> Exit:
-    a = checkpoint.source_of(checkpoint.find(first))
-    b = checkpoint.source_of(checkpoint.find(second))
+    a = checkpoint.open_source(first)
+    b = checkpoint.open_source(second)
     pairs = pair_up(a, b, with_generators)
     if pattern is not None:
         pairs = [pair for pair in pairs if matches(pattern, pair.path)]

@@ -64,7 +64,7 @@ class InspectedValue:
 
 
 def run(path: str, pattern: str | None, with_stats: bool, rank: int | None, as_json: bool) -> Exit:
-    source = checkpoint.source_of(checkpoint.find(path))
+    source = checkpoint.open_source(path)
     world_size = source.world_size or 1
     if rank is not None and rank >= world_size:
         raise ValueError(f"{source.path} has no rank {rank}: {units.counted(world_size, 'rank')} saved it.")

@@ -144,7 +144,7 @@ class LocalFolder(Folder):
             self.write(pending, data)
             try:
                 self.delete(other for other in self._staged_for(name) if other != pending)
-                if not self._holds(name, replacing):
+                if not self._has_content(name, replacing):
                     break
                 if self._rename(pending, name, data):
                     self.sync()
@@ -188,7 +188,7 @@ class LocalFolder(Folder):
                 warnings.warn(message, CheckpointWarning, stacklevel=1)
             return retried(LocalLock, self._at(LOCK), self.location)
 
-    def _holds(self, name: str, content: bytes | None) -> bool:
+    def _has_content(self, name: str, content: bytes | None) -> bool:
         """Tells whether the file has exactly this content, where None stands for no file."""
         if self.stat(name) is None:
             return content is None
@@ -207,7 +207,7 @@ class LocalFolder(Folder):
                 retried(os.replace, self._at(pending), self._at(name))
             except FileNotFoundError:
                 # When a server's reply is lost, the retry finds that the rename has been done.
-                return self._holds(name, content)
+                return self._has_content(name, content)
         return True
 
     def _at(self, name: str) -> str:

@@ -265,7 +265,7 @@ class BucketFolder(Folder):
         try:
             self._put(name, data, {"e_tag": str(seen["e_tag"]).strip('"')})
         except RequestError:
-            return self._holds(name, data)
+            return self._has_content(name, data)
         self._client.quotes_tags = False
         return True
 
@@ -292,11 +292,11 @@ class BucketFolder(Folder):
         except StorageError:
             # The write may have arrived although no reply did.
             with contextlib.suppress(StorageError):
-                if self._holds(name, data):
+                if self._has_content(name, data):
                     return
             raise
 
-    def _holds(self, name: str, data: bytes) -> bool:
+    def _has_content(self, name: str, data: bytes) -> bool:
         found = self._get(name, len(data) + 1)
         return found is not None and found.content == data
 
