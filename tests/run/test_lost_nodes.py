@@ -104,6 +104,31 @@ def test_after_a_node_is_replaced_the_first_step_is_saved_so_that_another_may_go
     ranks.run(2, job)
 
 
+def test_losing_the_other_node_too_before_any_save_is_not_taken_for_a_new_run(ranks, tmp_path):
+    def job():
+        disk = tmp_path / str(dist.get_rank())
+
+        def life(saves):
+            with on_nodes(disk, {"w": torch.ones(3)}, copies=2) as checkpointer:
+                step = checkpointer.resume().step
+                if saves:
+                    checkpointer.save(step + 1)
+            return step
+
+        life(saves=True)
+        on_first(shutil.rmtree, tmp_path / "0")
+        assert life(saves=False) == 1
+        on_first((tmp_path / "1").rename, tmp_path / "away")
+        with pytest.raises(relight.CheckpointNotFoundError, match=r"Bring back.*delete .*0/_relight-elsewhere"):
+            life(saves=False)
+        on_first(shutil.rmtree, tmp_path / "1")
+        on_first((tmp_path / "away").rename, tmp_path / "1")
+        assert life(saves=True) == 1
+        assert not (disk / "_relight-elsewhere").exists()
+
+    ranks.run(2, job)
+
+
 def test_buffers_that_differ_travel_without_the_replicas_beside_them(ranks, tmp_path):
     def job():
         model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.BatchNorm1d(256))

@@ -69,6 +69,7 @@ class Holdings(msgspec.Struct):
         lineage: That of its newest checkpoint.
         unreadable: What is wrong with each damaged root, by its folder's path.
         rootless: If it has no root at all, the step of each folder that has files of ours, by its path.
+        placeholder: The path of the file that says that the run's checkpoints are on other nodes, if it has one.
         is_complete: Whether every place could be read.
         has_rival: Whether a lock was taken from a writer that may still be running.
         mirror_problem: Why the mirror couldn't be read, in a run on several nodes.
@@ -78,6 +79,7 @@ class Holdings(msgspec.Struct):
     lineage: Lineage
     unreadable: dict[str, str]
     rootless: dict[str, int]
+    placeholder: str | None = None
     is_complete: bool = True
     has_rival: bool = False
     mirror_problem: str | None = None
@@ -108,12 +110,14 @@ class Start(msgspec.Struct):
         incomplete: The attempts that lack some rank's part, and so can't stand in for a checkpoint that is pruned.
         whole_on_nodes: The newest attempt that has all of its parts in the run's folders.
         whole_in_mirror: The newest that has them in the mirror.
+        newcomers: If the run has durable checkpoints, the nodes that have none in the run's folder.
     """
 
     lineage: Lineage
     incomplete: frozenset[str] = frozenset()
     whole_on_nodes: str | None = None
     whole_in_mirror: str | None = None
+    newcomers: frozenset[int] = frozenset()
 
 
 def candidates(by_node: Mapping[int, Holdings], step: int | None, where: str) -> list[Candidate]:
@@ -161,8 +165,15 @@ def start_with(by_node: Mapping[int, Holdings], lineage: Lineage, folder_place: 
     def newest_in(place: int) -> str | None:
         return next((each.attempt for each in durable if not each.lost_ranks([place])), None)
 
-    incomplete = frozenset(each.attempt for each in durable if each.lost_ranks())
-    return Start(lineage, incomplete, newest_in(folder_place), newest_in(folder_place + 1))
+    locations = [portion.location for each in durable for portion in each.portions]
+    holders = {location.leader for location in locations if location.place == folder_place}
+    return Start(
+        lineage,
+        incomplete=frozenset(each.attempt for each in durable if each.lost_ranks()),
+        whole_on_nodes=newest_in(folder_place),
+        whole_in_mirror=newest_in(folder_place + 1),
+        newcomers=frozenset(by_node.keys() - holders if durable else ()),
+    )
 
 
 def why_not_newest(tried: Sequence[Candidate], resumed: Candidate | None) -> tuple[str, bool] | None:
@@ -329,3 +340,10 @@ def refuse_to_start_afresh(
         )
     if any(held.is_durable and not held.partial for held in every_held):
         raise CheckpointNotFoundError(f"{where} has only checkpoints that were set aside. Pass step= to take one.")
+    placeholders = {leader: holdings.placeholder for leader, holdings in by_node.items() if holdings.placeholder}
+    if placeholders:
+        raise CheckpointNotFoundError(
+            f"{where} is not a new run, but the nodes that had its checkpoints are gone: they were lost before their "
+            "replacements had saved. Bring back one of them, under any rank. To start again, delete "
+            f"{next(iter(placeholders.values()))} on the node of {name_ranks(list(placeholders))}."
+        )

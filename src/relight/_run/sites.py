@@ -13,7 +13,7 @@ from relight._native.commits import Commit, Scan
 from relight._native.lineage import Lineage
 from relight._native.topology import on_leaders
 from relight._ranks.world import Meeting
-from relight._run import resume_candidates
+from relight._run import placeholder, resume_candidates
 from relight._run.resume_candidates import Held, Holdings, RootLocation, Start
 from relight._storage import Folder
 from relight._storage.local import LocalFolder
@@ -96,6 +96,8 @@ def survey(
         roots = [_with_roots_beside(found) for found in near]
         roots += [[root for scan in found for root in _roots_in_scan(scan)] for found in scans]
         holdings = _holdings_of(sites, world.rank, roots, [scan for found in scans for scan in found])
+        if scans and not any(held.is_durable and not held.partial for held in holdings.held):
+            holdings.placeholder = placeholder.find(sites[len(near)].folder)
         holdings.is_complete = not scans or len(roots) == len(sites)
         holdings.has_rival = has_rival
         holdings.mirror_problem = mirror_problem

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from relight._ranks.world import Meeting
+from relight._run import placeholder
 from relight._run.common_step import CommonStep, Marks
 from relight._run.peer_queue import PeerQueue
 from relight._run.peers import Peers, usable_copies
@@ -12,9 +13,9 @@ from relight._storage import Folder
 
 
 class Spread:
-    """Owns the `PeerQueue` and the `CommonStep`s of one start of a run. On one node it has neither, and does nothing.
+    """Owns the `PeerQueue` and the `CommonStep`s of one start of a run. On one node it has neither.
 
-    Its `Run` calls it, on every rank.
+    It also keeps the placeholder in a folder that has no checkpoint yet. Its `Run` calls it, on every rank.
 
     Attributes:
         in_mirror: What the nodes' folders in the mirror have in common.
@@ -23,6 +24,7 @@ class Spread:
     def __init__(self) -> None:
         self.in_mirror: CommonStep | None = None
         self._queue: PeerQueue | None = None
+        self._unsaved_folder: Folder | None = None  # the run's folder, on a leader, until this start's first whole save
 
     @classmethod
     def begin(
@@ -31,6 +33,10 @@ class Spread:
         """Collective. `leaders` has, for each rank, the first that sees the same `folder`."""
         spread = cls()
         world = meeting.world
+        if world.rank in leaders:
+            spread._unsaved_folder = folder
+            if world.rank in start.newcomers:
+                placeholder.leave(folder)
         if has_mirror and any(leaders):
             spread.in_mirror = CommonStep(meeting, "mirror", len(set(leaders)), start.whole_in_mirror)
         copies = usable_copies(copies, leaders, folder, warns=world.rank == 0)
@@ -57,6 +63,9 @@ class Spread:
         if is_whole:
             for common in self._commons():
                 common.committed(attempt)
+            if self._unsaved_folder:
+                placeholder.remove(self._unsaved_folder)
+                self._unsaved_folder = None
         if self._queue:
             self._queue.add(folder, attempt)
 
