@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import relight
+from relight._run.memory import mapped_file
 from relight._run.pace import Pace
 
 
@@ -62,6 +63,27 @@ def test_ranks_save_at_the_same_steps(ranks, tmp_path):
 def test_a_small_share_saves_once_and_then_waits(tmp_path):
     with relight.Checkpointer(tmp_path, {"x": torch.ones(3)}, every=["0.000001 %", 40]) as checkpointer:
         assert [step for step in range(1, 50) if checkpointer.maybe_save(step)] == [1, 40]
+
+
+def test_the_memory_that_snapshots_allocate_once_does_not_set_their_pace(tmp_path, monkeypatch):
+    now = 0.0
+    reserve = mapped_file._reserve
+
+    def reserve_slowly(*arguments):
+        nonlocal now
+        now += 100
+        reserve(*arguments)
+
+    monkeypatch.setattr(mapped_file, "_reserve", reserve_slowly)
+    monkeypatch.setattr(time, "perf_counter", lambda real=time.perf_counter: real() + now)
+    monkeypatch.setattr(time, "monotonic", lambda real=time.monotonic: real() + now)
+    memory = relight.Memory(tmp_path / "memory", every="50%")
+    with relight.Checkpointer(tmp_path / "run", {"x": torch.ones(3)}, memory=memory) as checkpointer:
+        for step in range(1, 4):
+            now += 10
+            checkpointer.maybe_save(step)
+            checkpointer.wait()
+        assert checkpointer.stats["memory_saves"] == 3
 
 
 @pytest.mark.parametrize("every", ["0%", "100%", "-3%", "%", "3%%"])

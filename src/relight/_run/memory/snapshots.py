@@ -51,7 +51,7 @@ class Snapshots:
         self._world = world
         self._lends_slots = settings.snapshot  # whether durable saves are written from them
         self.saver = Saver(dataclasses.replace(settings, snapshot=True, compress=False, is_durable=False))
-        self.trigger = Trigger(schedule, Signals(()), world, self.saver, "snapshots")
+        self._trigger = Trigger(schedule, Signals(()), world, self.saver, "snapshots")
         self._target: SnapshotTarget | None = None
         self._start = 0  # the one for which `_target` was made
         self._durable_leaders: Sequence[int] | None = None  # It is None unless saves are written from slots.
@@ -63,8 +63,8 @@ class Snapshots:
         """Collective. Returns the step of the last durable checkpoint, or else of the run's start, and its age."""
         with meeting:
             self._begin(meeting)
-        self.trigger.begin_votes(meeting)
-        self.trigger.restart(step)
+        self._trigger.begin_votes(meeting)
+        self._trigger.restart(step)
 
         def last_durable() -> tuple[int, float]:
             if base := self._memory.base:
@@ -80,8 +80,8 @@ class Snapshots:
 
     def is_due(self, step: int) -> bool:
         """Every rank has to ask at every new step."""
-        previous = self.trigger.advance(step)
-        return step != previous and self.trigger.is_due(previous, step)
+        previous = self._trigger.advance(step)
+        return step != previous and self._trigger.is_due(previous, step)
 
     def take(self, request: SaveRequest) -> None:
         """Collective. Takes a snapshot, unless there is no slot for it."""
@@ -167,7 +167,9 @@ class Snapshots:
                 self._warn_once(error, str(error))
             return None
         self._pause = 0
-        self.trigger.note_save(request.label.step or 0, request.began)
+        assert target.latest
+        # Making a slot costs many snapshots but is done once, so a share of the time, as in "3%", isn't charged for it.
+        self._trigger.note_save(request.label.step or 0, request.began + target.latest.setup_seconds)
         return staged
 
     def _save_from_slot(self, request: SaveRequest, meeting: Meeting) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import threading
+import time
 from collections.abc import Collection, Sequence
 
 import torch
@@ -28,11 +29,17 @@ class NoRoomError(StorageError):
 
 @dataclasses.dataclass(eq=False)
 class Snapshot:
-    """One that this start has begun to take. `ended` is set once it has been committed, or has failed."""
+    """One that this start has begun to take.
+
+    Attributes:
+        ended: It is set once the snapshot has been committed, or has failed.
+        setup_seconds: How long training waited for a new slot, which later snapshots will reuse.
+    """
 
     folder: SlotFolder
     attempt: str
     ended: threading.Event = dataclasses.field(default_factory=threading.Event)
+    setup_seconds: float = 0.0
 
 
 class SnapshotTarget:
@@ -110,7 +117,8 @@ class SnapshotTarget:
         assert self.latest
         sizes = [file.size for file in files]
         in_use = [snapshot.folder.slot for snapshot in self._taken]
-        had_third = len(self._slots) > 2
+        slots_before = len(self._slots)
+        began = time.perf_counter()
         problem = None
         try:
             self.latest.folder.slot = self._slots.take(sizes, on, busy=[*in_use, self.lent])
@@ -122,7 +130,10 @@ class SnapshotTarget:
 
         slot = self.latest.folder.slot
         assert slot
-        self._third_slots += len(self._slots) > 2 and not had_third
+        if len(self._slots) > slots_before:
+            self.latest.setup_seconds = time.perf_counter() - began
+            if len(self._slots) == 3:
+                self._third_slots += 1
         if self._third_slots < 2:  # One that is needed again and again stays, since making it costs many snapshots.
             self._slots.delete_all_but([*in_use, self.lent, slot])
         return slot.arena
