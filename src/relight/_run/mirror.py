@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 from relight._base.errors import (
@@ -13,7 +12,6 @@ from relight._base.errors import (
     RunConflictError,
     StorageError,
 )
-from relight._base.parallel import Task
 from relight._native import commits, schema
 from relight._native.commits import Commit, Scan
 from relight._native.copier import Copier
@@ -22,6 +20,7 @@ from relight._run.common_step import CommonStep
 from relight._run.departed_nodes import DepartedNodes
 from relight._run.place import Place
 from relight._run.run_view import ANYWHERE, RunView
+from relight._run.worker import Worker, warn_from_worker
 from relight._storage.lock_owner import is_locked_since
 
 LOCAL = 0  # The numbers of the two places in the run's view.
@@ -36,23 +35,21 @@ class Mirror:
     Whenever that thread is free, it takes the newest checkpoint that the mirror lacks. One that has been pruned by
     then is skipped. One that can't be copied gives a warning, and is an error only if it is the newest whole one.
 
-    Its `Run` calls the public methods. `_mutex` guards what both sides use: `_is_running`, `_is_woken` and `_copying`.
-    The other fields that change belong to the mirror's thread, and `drain` reads them after waiting for it.
+    Its `Run` calls the public methods. `_mutex` guards `_copying`, which both sides use. The other fields that change
+    belong to the mirror's thread, and `drain` reads them after waiting for it.
     """
 
     def __init__(self, place: Place, view: RunView, policies: Sequence[retention.Policy] | None, links: bool) -> None:
         self.place = place
         self._view = view
         self._policies = policies
-        self._task: Task | None = None
+        self._worker = Worker(self._try_to_catch_up, "relight-mirror")
         self._newest_expected = 0  # a sequence number
         self._resumed_at = 0.0
         self._common: CommonStep | None = None
         self._departed: DepartedNodes | None = None
 
         self._mutex = threading.Lock()
-        self._is_running = False
-        self._is_woken = False
         self._copying: str | None = None  # an attempt
 
         self._copier = Copier(links)
@@ -73,7 +70,7 @@ class Mirror:
 
     def open(self) -> Scan:
         """Takes the mirror over at once, so that an earlier job that wakes up can no longer write there."""
-        self.join()
+        self._worker.wait()
         self.place.folder.entries()  # A mirror that can't be reached should fail once, and not at each step below.
         try:
             return self.place.open()
@@ -109,25 +106,14 @@ class Mirror:
 
     def wake(self) -> None:
         """Has the mirror's thread look for checkpoints to copy, and returns at once."""
-        with self._mutex:
-            was_running = self._is_running
-            self._is_running = True
-            self._is_woken = True
-        if not was_running:
-            self._task = Task(self._run, "relight-mirror")
-            self._task.start()
-
-    def join(self) -> None:
-        """Waits until the mirror's thread has nothing left to try."""
-        if self._task:
-            self._task.wait()
+        self._worker.wake()
 
     def drain(self) -> None:
         """Waits for the mirror to catch up. After a failure it tries once more, and then raises."""
-        self.join()
+        self._worker.wait()
         if self._error or self._failed:
-            self.wake()
-            self.join()
+            self._worker.wake()
+            self._worker.wait()
         self._failed = set()
         if error := self._error:
             self._error = None
@@ -144,27 +130,15 @@ class Mirror:
             if commit.root.sequence > self._newest_expected and not self._view.stands(commit):
                 raise RunConflictError(f"{self.place.folder} holds checkpoints that this run didn't resume from.")
 
-    def _run(self) -> None:
+    def _try_to_catch_up(self) -> None:
+        self._error = None
         try:
-            while self._should_go_on():
-                try:
-                    self._error = None
-                    self._catch_up()
-                except CheckpointError as error:
-                    self._error = error
-                    if self._common and self._common.last:
-                        self._common.give_up(self._common.last)
-                    self._warn(f"Could not copy to the mirror {self.place.folder}: {error}")
-        except BaseException:
-            with self._mutex:
-                self._is_running = False
-            raise
-
-    def _should_go_on(self) -> bool:
-        with self._mutex:
-            self._is_running = self._is_woken
-            self._is_woken = False
-            return self._is_running
+            self._catch_up()
+        except CheckpointError as error:
+            self._error = error
+            if self._common and self._common.last:
+                self._common.give_up(self._common.last)
+            warn_from_worker(f"Could not copy to the mirror {self.place.folder}: {error}")
 
     def _catch_up(self) -> None:
         self.claim()
@@ -180,8 +154,9 @@ class Mirror:
                 raise
             except CheckpointError as error:
                 self._note_failure(commit, error, is_newest=bool(newest and newest.root.attempt == commit.root.attempt))
-                failures_in_a_row += not isinstance(error, CorruptCheckpointError)
-            if self._is_woken or failures_in_a_row == _FAILURES_IN_A_ROW:
+                if not isinstance(error, CorruptCheckpointError):
+                    failures_in_a_row += 1
+            if self._worker.is_woken or failures_in_a_row == _FAILURES_IN_A_ROW:
                 break
             if number == 0:  # What the newest has displaced may be taking the room that the rest need.
                 self._tidy(local_attempts)
@@ -207,7 +182,7 @@ class Mirror:
             self._damaged.add(attempt)
         if attempt not in self._failed:
             self._failed.add(attempt)
-            self._warn(f"Could not copy {commit.folder} to the mirror {self.place.folder}: {error}")
+            warn_from_worker(f"Could not copy {commit.folder} to the mirror {self.place.folder}: {error}")
 
     def _tidy(self, spared: set[str]) -> None:
         with contextlib.suppress(CheckpointWarning):  # A filter may have made it an error, which nobody would catch.
@@ -216,10 +191,6 @@ class Mirror:
             has_common_step = self._common is None or self._common.marks.anchor is not None
             if self._departed and self._policies and has_common_step:
                 self._departed.prune(self._view, MIRROR, self._policies, kept)
-
-    def _warn(self, message: str) -> None:
-        with contextlib.suppress(CheckpointWarning):
-            warnings.warn(message, CheckpointWarning, stacklevel=1)
 
     def _copy_unless_pruned(self, commit: Commit, local_attempts: set[str]) -> None:
         attempt = commit.root.attempt
