@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import datetime
 import fractions
+import math
 import random
 
 import numpy as np
@@ -63,7 +64,7 @@ def test_broadcast_carries_values_that_are_not_tensors(ranks, tmp_path):
     def job():
         for name in ("file.pt", "ours"):
             state = {"extra": {}}
-            assert relight.restore(state, only_on_first(tmp_path / name), broadcast=True).step == 12
+            assert relight.restore(state, only_on_first(tmp_path / name), broadcast=True, timeout=math.inf).step == 12
             assert repr(state["extra"]) == repr(extra)
         with pytest.raises(relight.StateMismatchError, match="Fraction"):
             relight.restore({"code": None}, only_on_first(tmp_path / "file.pt"), broadcast=True)

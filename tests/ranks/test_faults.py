@@ -12,7 +12,7 @@ from support.layouts import assert_equal, build, train, whole
 from support.ranks import Died, _loopback_store
 
 import relight
-from relight._ranks.world import Meeting
+from relight._ranks.rounds import Round
 from relight._storage.local import LocalFolder
 
 
@@ -153,14 +153,14 @@ def test_kill_while_ranks_look_for_each_other_leaves_the_folder_usable(ranks, tm
 def test_interrupt_after_a_rank_has_reported_its_files_never_costs_them(ranks, tmp_path):
     def job():
         relight.save(own_values(), tmp_path)
-        wait, write = Meeting._await, LocalFolder.writer
+        wait, write = Round.wait_for_outcome, LocalFolder.writer
 
-        def interrupted(meeting):
-            wait(meeting)
+        def interrupted(this_round):
+            wait(this_round)
             raise KeyboardInterrupt
 
         def arm(*args):
-            Meeting._await = interrupted
+            Round.wait_for_outcome = interrupted
             return write(*args)
 
         if dist.get_rank() == 1:

@@ -71,7 +71,7 @@ def test_a_host_reads_each_byte_once_in_any_format(ranks, tmp_path):
         assert bytes_to_restore(sizes, tmp_path / "plain", transform={"model": dict}) < 1.01
         bytes_to_restore(sizes, tmp_path / "deflated.pt", keys=str(rank % 2))
 
-        host_links._host_name = lambda: f"host {rank % 2}"
+        host_links._socket_namespace = lambda: f"host {rank % 2}"
         assert 2 <= bytes_to_restore(sizes, tmp_path / "plain") < 2.01
 
     ranks.run(3, job)

@@ -117,7 +117,6 @@ def test_a_duration_counts_from_the_last_save(tmp_path, monkeypatch, every):
         *({"every": every} for every in (0, -1, 1.5, True, "1.5", "1:30", "soon", "1,5 h", "0s", [None])),
         *({"keep": keep} for keep in (0, "3", [], True, Last)),
         {"config": 3},
-        {"timeout": 0},
         {"overlap": True, "background": False},
         {"signals": [9]},
         {"on_commit": 1},
@@ -127,6 +126,12 @@ def test_a_wrong_argument_is_refused_at_once(tmp_path, options):
     with pytest.raises((ValueError, TypeError)):
         Checkpointer(tmp_path / "run", {}, **options)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("timeout", [0, float("nan"), None, "10min"])
+def test_a_wrong_timeout_is_refused_by_name(tmp_path, timeout):
+    with pytest.raises((ValueError, TypeError), match=r"timeout must be .* seconds"):
+        Checkpointer(tmp_path, {}, timeout=timeout)
 
 
 @pytest.mark.parametrize("call", [{"step": -1}, {"step": 1.5}, {"metrics": {"a": "b"}}, {"only": ["absent"]}])

@@ -7,7 +7,9 @@
 - `byte_pipe.py`: sending a checkpoint's bytes from rank 0 to the others.
 - `host_links.py`: connections between the ranks of one host, over which they share what they read.
 - `lines.py`: connections between any two ranks, over which nodes read each other's files.
+- `store_line.py`: such a connection through the store, for hosts between which gloo can't connect.
 - `pulses.py`: telling a dead host from a busy one.
 - `collectives.py`: the collectives behind `relight.distributed`. Only these use the training group itself.
+- `marking.py`: finding out where each rank's piece of a tensor lies, for `mark_sharded`.
 - `wording.py`: the sentences of a `RankError`.
 """

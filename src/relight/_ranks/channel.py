@@ -21,12 +21,21 @@ from relight._base import processes
 from relight._base.errors import RankError
 from relight._ranks import pulses
 from relight._ranks.wording import describe_absence
-from relight._torch.group_stores import Connection, prefixed
+from relight._torch.group_stores import Connection, Store, prefixed
 
 # The limits of a pause between two looks at the store, in seconds.
 _SHORTEST_PAUSE = 0.0002
 _SHORTEST_PAUSE_PER_RANK = 1e-5  # One server answers every rank, so each rank of a large group asks less often.
 _LONGEST_PAUSE = 0.1
+
+REQUEST_SIZE = 4 << 20  # bytes. The store's server drops a connection that sends it over 8 MiB in one value.
+
+
+def set_in_pieces(store: Store, key: str, value: bytes | memoryview) -> None:
+    """Sets a key to a value of any length. Until this returns, the key may hold only the start of the value."""
+    store.set(key, bytes(value[:REQUEST_SIZE]))
+    for start in range(REQUEST_SIZE, len(value), REQUEST_SIZE):
+        store.append(key, bytes(value[start : start + REQUEST_SIZE]))
 
 
 class _Greeting(NamedTuple):

@@ -84,7 +84,7 @@ def linked(meeting: Meeting) -> Iterator[HostLinks | None]:
                 listener = stack.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(f"{prefix}/{world.rank}")
                 listener.listen(world.size)
-                host = _host_name()
+                host = _socket_namespace()
         hosts = meeting.decide(host, _group_by_host)
         ranks = next((ranks for ranks in hosts if world.rank in ranks), None)
         links = None
@@ -100,7 +100,7 @@ def linked(meeting: Meeting) -> Iterator[HostLinks | None]:
         yield links
 
 
-def _host_name() -> str:
+def _socket_namespace() -> str:
     """Is the same in the processes that can reach each other's sockets, and trust each other."""
     boot = processes.identity().rpartition(":")[2]
     return f"{boot} {os.readlink('/proc/self/ns/net')} {os.geteuid()}" if boot else ""

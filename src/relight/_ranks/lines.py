@@ -19,14 +19,14 @@ import torch.distributed as dist
 
 from relight._base.errors import RankError
 from relight._ranks.store_line import StoreLine
-from relight._ranks.world import Meeting, World
+from relight._ranks.world import LONGEST_TIMEOUT, Meeting, World
 from relight._torch.group_stores import cloned, prefixed
 
 logger = logging.getLogger("relight")
 
 _MESSAGE = 0  # Gloo pairs a send with a receive by such a number.
 _NEVER_SENT = 1
-_FOR_EVER = datetime.timedelta(days=3650)
+_FOR_EVER = datetime.timedelta(seconds=LONGEST_TIMEOUT)
 _SECONDS_BETWEEN_CHECKS = 1.0  # of whether the other ends are alive
 _SECONDS_TO_END = 10.0
 _SECONDS_TO_TRY_GLOO = 5.0  # where the store can stand in for it. Gloo waits up to five times as long.
@@ -42,8 +42,8 @@ class GlooLine:
     def __init__(self, world: World, key: str, peer: int, is_caller: bool, patience: float) -> None:
         self.peer = peer
         self._other_end = int(is_caller)
-        self._timeout = datetime.timedelta(seconds=min(world.timeout, _FOR_EVER.total_seconds()))
-        limit = datetime.timedelta(seconds=min(patience, self._timeout.total_seconds()))
+        self._timeout = datetime.timedelta(seconds=world.timeout)
+        limit = datetime.timedelta(seconds=patience)
         with self._reaching():
             store = prefixed(cloned(world.store), key)  # Gloo blocks its connection to the store.
             self._group: Any = dist.ProcessGroupGloo(store, 1 - self._other_end, 2, limit)
@@ -54,7 +54,7 @@ class GlooLine:
             self._group.send([torch.tensor([len(data)], device="cpu")], self._other_end, _MESSAGE).wait(self._timeout)
             if data:
                 memory = bytearray(data) if isinstance(data, bytes) else data
-                self._group.send([_as_tensor(memory)], self._other_end, _MESSAGE).wait(self._timeout)
+                self._group.send([_tensor_over(memory)], self._other_end, _MESSAGE).wait(self._timeout)
 
     def receive(self, is_patient: bool = False) -> bytearray:
         """The next message. If `is_patient`, there is no limit to the time until it begins."""
@@ -86,7 +86,7 @@ class GlooLine:
     def _receive_body(self, buffer: memoryview) -> None:
         if buffer:
             with self._reaching():
-                self._group.recv([_as_tensor(buffer)], self._other_end, _MESSAGE).wait(self._timeout)
+                self._group.recv([_tensor_over(buffer)], self._other_end, _MESSAGE).wait(self._timeout)
 
     @contextlib.contextmanager
     def _reaching(self) -> Iterator[None]:
@@ -233,5 +233,5 @@ class Switchboard:
                     self._lines.remove(line)
 
 
-def _as_tensor(memory: bytearray | memoryview) -> torch.Tensor:
+def _tensor_over(memory: bytearray | memoryview) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -18,12 +18,11 @@ import msgspec
 
 from relight._base import errors
 from relight._base.errors import CheckpointError
-from relight._ranks.channel import Channel
+from relight._ranks.channel import REQUEST_SIZE, Channel, set_in_pieces
 from relight._ranks.wording import EVERY_RANK_MUST_CALL, describe_absence, name_ranks
 
 _SECONDS_BEFORE_SUSPICION = 2.0  # A rank that has waited this long looks whether its neighbours are alive.
 _SECONDS_FOR_READERS = 10  # Rank 0 waits at most this long for the others to read an outcome.
-_REQUEST_SIZE = 4 << 20  # bytes. The store's server drops a connection that sends it over 8 MiB in one value.
 
 
 class RoundFailure(msgspec.Struct, array_like=True):
@@ -74,7 +73,7 @@ class Round:
     farewell_key: str | None
 
     def report(self, message: Any) -> None:
-        self._put(self.channel.rank, msgspec.msgpack.encode(message))
+        set_in_pieces(self.channel.store, self._key(self.channel.rank), msgspec.msgpack.encode(message))
         self.channel.store.add(self._key("count"), 1)
 
     def wait_for_reports(self) -> Outcome | None:
@@ -112,8 +111,8 @@ class Round:
     def settle(self, offer: Outcome) -> Outcome:
         """Offers an outcome, and returns the round's real one, which is the first that any rank offered."""
         encoded = msgspec.msgpack.encode(offer)
-        if len(encoded) > _REQUEST_SIZE:  # Only a reply can be this long, and only rank 0 offers one.
-            self._put("reply", encoded)
+        if len(encoded) > REQUEST_SIZE:  # Only a reply can be this long, and only rank 0 offers one.
+            set_in_pieces(self.channel.store, self._key("reply"), encoded)
             encoded = msgspec.msgpack.encode(Outcome(None, is_apart=True))
         return self._read_outcome(self.channel.store.compare_set(self._key("outcome"), b"", encoded))
 
@@ -142,13 +141,6 @@ class Round:
 
     def _key(self, name: str | int) -> str:
         return f"{self.meeting_key}/{self.number}/{name}"
-
-    def _put(self, name: str | int, value: bytes) -> None:
-        """Sets a key to a value of any length. Until this returns, the key may hold only the start of the value."""
-        store = self.channel.store
-        store.set(self._key(name), value[:_REQUEST_SIZE])
-        for start in range(_REQUEST_SIZE, len(value), _REQUEST_SIZE):
-            store.append(self._key(name), value[start : start + _REQUEST_SIZE])
 
     def _read_outcome(self, encoded: bytes) -> Outcome:
         outcome = msgspec.msgpack.decode(encoded, type=Outcome)

@@ -6,9 +6,8 @@ import threading
 import torch.distributed as dist
 
 from relight._base.errors import RankError
+from relight._ranks.channel import set_in_pieces
 from relight._ranks.world import World
-
-_REQUEST_SIZE = 4 << 20  # bytes. The store's server refuses much larger requests.
 
 
 class StoreLine:
@@ -26,9 +25,7 @@ class StoreLine:
         store = self._world.store
         key = f"{self._key}/to/{self.peer}/{self._sent}"
         with self._world.reaching_store():
-            store.set(key, bytes(data[:_REQUEST_SIZE]))
-            for start in range(_REQUEST_SIZE, len(data), _REQUEST_SIZE):
-                store.append(key, bytes(data[start : start + _REQUEST_SIZE]))
+            set_in_pieces(store, key, data)
             store.set(f"{key}/whole", "")
         self._sent += 1
 

@@ -17,6 +17,7 @@ rank is absent. A single process is a world of one, whose rounds are plain funct
 
 import contextlib
 import datetime
+import numbers
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, TypeVar
@@ -37,6 +38,7 @@ R = TypeVar("R")
 SharedErrors = tuple[type[CheckpointError], ...]
 
 DEFAULT_TIMEOUT = 600.0  # seconds
+LONGEST_TIMEOUT = 10 * 365 * 86400.0  # It stands for infinity, which neither gloo nor a `timedelta` can take.
 
 _CHANNELS: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
 
@@ -46,11 +48,13 @@ class OutcomeUnknown(RankError):
 
 
 def checked_timeout(timeout: float | datetime.timedelta) -> float:
-    """Returns a user's `timeout=` in seconds. Raises `ValueError` unless it is positive."""
-    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+    """Returns a user's `timeout=` in seconds. Raises unless it is a positive number or `timedelta`."""
+    if not isinstance(timeout, numbers.Real | datetime.timedelta):
+        raise TypeError(f"timeout must be a number of seconds, or math.inf for no limit; not {timeout!r}")
+    seconds = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else float(timeout)
     if not seconds > 0:  # Unlike `<= 0`, this refuses NaN too.
-        raise ValueError(f"timeout must be a positive number of seconds, not {seconds!r}")
-    return seconds
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return min(seconds, LONGEST_TIMEOUT)
 
 
 class World:
@@ -257,7 +261,7 @@ class Meeting:
         this_round = self._current_round()
         with world.reaching_store():
             this_round.report(message)
-            outcome = self._judge(judge, shared) if world.rank == 0 else self._await()
+            outcome = self._judge(judge, shared) if world.rank == 0 else this_round.wait_for_outcome()
             if outcome.failure:
                 raise outcome.failure.exception()
         self.round += 1
@@ -338,10 +342,6 @@ class Meeting:
             self.fail(error, shared)
             raise
         return this_round.settle(Outcome(None, reply))
-
-    def _await(self) -> Outcome:
-        """Plays the part of every other rank in a round."""
-        return self._current_round().wait_for_outcome()
 
 
 def group_ranks(values: Sequence[Hashable]) -> list[list[int]]:
