@@ -1,5 +1,6 @@
 """A host that falls silent is noticed long before the timeout, and one that is only busy is not taken for dead."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -20,6 +21,19 @@ pytestmark = [
 ]
 LONGER_THAN_ANY_SUSPICION = 32  # seconds
 OUTAGE = 13
+
+
+@contextlib.contextmanager
+def running(count, work, folder, *arguments, firewall=False):
+    """Starts `work(rank, master, folder, *arguments)` on each of `count` new hosts, and yields those."""
+    if reason := hosts.why_not():
+        pytest.skip(reason)
+    with hosts.network(count) as (_, machines):
+        for rank, host in enumerate(machines):
+            if firewall:
+                host.block_high_ports()
+            host.start(work, rank, machines[0].address, folder, *arguments, log=folder / "log")
+        yield machines
 
 
 def job(rank, master, folder, victim, fate):
@@ -45,22 +59,22 @@ def job(rank, master, folder, victim, fate):
     time.sleep(300)  # Rank 0 has the store.
 
 
-@pytest.mark.parametrize(("victim", "fate"), [(2, "unplugged"), (0, "unplugged"), (1, "busy")])
-def test_the_others_notice_a_dead_host_and_wait_for_a_busy_one(ranks, tmp_path, victim, fate):
-    if reason := hosts.why_not():
-        pytest.skip(reason)
-    with hosts.network(3) as (_, machines):
-        for rank, host in enumerate(machines):
-            host.start(job, rank, machines[0].address, tmp_path, victim, fate, log=tmp_path / "log")
+@pytest.mark.parametrize(
+    ("victim", "fate", "expected"),
+    [
+        (2, "unplugged", "can no longer be reached"),
+        (0, "unplugged", "lost the process group's store"),
+        (1, "busy", "saved"),
+    ],
+)
+def test_the_others_notice_a_dead_host_and_wait_for_a_busy_one(ranks, tmp_path, victim, fate, expected):
+    with running(3, job, tmp_path, victim, fate) as machines:
         if fate == "unplugged":
             wait_for([tmp_path / "stopping"], tmp_path)
             machines[victim].unplug()
         files = [tmp_path / f"outcome-{rank}" for rank in range(3) if rank != victim]
         wait_for(files, tmp_path)
     for outcome, seconds in (json.loads(file.read_text()) for file in files):
-        expected = (
-            "saved" if fate == "busy" else ("can no longer be reached", "lost the process group's store")[not victim]
-        )
         assert expected in outcome
         report(f"host {victim} {fate}", {"seconds until another rank had left": round(seconds)})
 
@@ -79,11 +93,7 @@ def job_with_a_slow_rank(rank, master, folder):
 
 
 def test_a_network_that_is_away_for_a_while_ends_no_job(ranks, tmp_path):
-    if reason := hosts.why_not():
-        pytest.skip(reason)
-    with hosts.network(3) as (_, machines):
-        for rank, host in enumerate(machines):
-            host.start(job_with_a_slow_rank, rank, machines[0].address, tmp_path, log=tmp_path / "log")
+    with running(3, job_with_a_slow_rank, tmp_path) as machines:
         wait_for([tmp_path / "slow"], tmp_path)
         machines[0].unplug()  # It has the store, which rank 2 is asking, and it is waiting for the others itself.
         time.sleep(OUTAGE)
@@ -109,12 +119,7 @@ def job_that_reaches_only_the_store(rank, master, folder):
 
 
 def test_a_firewall_between_the_hosts_neither_ends_nor_hangs_a_job(ranks, tmp_path):
-    if reason := hosts.why_not():
-        pytest.skip(reason)
-    with hosts.network(2) as (_, machines):
-        for rank, host in enumerate(machines):
-            host.block_high_ports()
-            host.start(job_that_reaches_only_the_store, rank, machines[0].address, tmp_path, log=tmp_path / "log")
+    with running(2, job_that_reaches_only_the_store, tmp_path, firewall=True):
         wait_for([tmp_path / f"resumed-{rank}" for rank in range(2)], tmp_path)
     assert "through the process group's store" in (tmp_path / "log").read_text()
 
