@@ -53,7 +53,7 @@ def _best(run: Folder, component: str, policy: retention.Best) -> list[Checkpoin
     candidates = _candidates(run, component)
     require_metric(run, [commit_of(checkpoint) for checkpoint in candidates], policy.metric)
     checkpoints = _one_for_each_step(checkpoint for checkpoint in candidates if policy.metric in checkpoint.metrics)
-    ranked = retention.rank(checkpoints, policy)
+    ranked = retention.select_best(checkpoints, policy)
     if len(ranked) < policy.n:
         found = units.counted(len(ranked), "checkpoint")
         raise CheckpointNotFoundError(f"{run} has {found} with the metric {policy.metric!r}, and not {policy.n}.")

@@ -55,8 +55,19 @@ class Held(NamedTuple):
         portion = Portion(location, (), ())
         if root.spans_nodes:
             portion = Portion(location, tuple(root.indexes), tuple(commit.writers))
-        marks = (*commit.order(), root.attempt, root.start)
-        return cls(*marks, root.step, root.partial, not root.non_finite, is_durable, root.world_size, portion)
+        sequence, time = commit.order()
+        return cls(
+            sequence=sequence,
+            time=time,
+            attempt=root.attempt,
+            start=root.start,
+            step=root.step,
+            partial=root.partial,
+            is_healthy=not root.non_finite,
+            is_durable=is_durable,
+            world_size=root.world_size,
+            portion=portion,
+        )
 
     def is_excluded_by(self, lineage: Lineage) -> bool:
         return lineage.excludes(self.attempt, self.start, self.sequence)
@@ -120,6 +131,13 @@ class Start(msgspec.Struct):
     newcomers: frozenset[int] = frozenset()
 
 
+class Explanation(NamedTuple):
+    """Why a resume has passed over a newer checkpoint."""
+
+    text: str
+    is_worth_a_warning: bool
+
+
 def candidates(by_node: Mapping[int, Holdings], step: int | None, where: str) -> list[Candidate]:
     """The checkpoints to try, newest first.
 
@@ -148,9 +166,12 @@ def without_cut_first_save(by_node: Mapping[int, Holdings]) -> dict[int, Holding
     """Leaves out a run's first checkpoint if a kill kept some node from publishing it. It was never durable."""
     unpublished = {step for holdings in by_node.values() for step in holdings.rootless.values()}
     durable = _group([held for held in _all_held(by_node) if held.is_durable])
-    if len(durable) != 1 or durable[0].order[0] != 1 or durable[0].step not in unpublished:
+    if len(durable) != 1:
         return dict(by_node)
-    if not durable[0].lost_ranks():
+    (only,) = durable
+    sequence, _ = only.order
+    was_cut_short = sequence == 1 and only.step in unpublished and only.lost_ranks()
+    if not was_cut_short:
         return dict(by_node)
     return {
         leader: msgspec.structs.replace(holdings, held=[held for held in holdings.held if not held.is_durable])
@@ -176,25 +197,27 @@ def start_with(by_node: Mapping[int, Holdings], lineage: Lineage, folder_place: 
     )
 
 
-def why_not_newest(tried: Sequence[Candidate], resumed: Candidate | None) -> tuple[str, bool] | None:
-    """Says why a newer checkpoint that lacks parts was passed over, and whether that is worth a warning.
+def why_not_newest(tried: Sequence[Candidate], resumed: Candidate | None) -> Explanation | None:
+    """Says why a newer checkpoint that lacks parts was passed over.
 
-    It isn't if the one before it is whole in the same place, as after any kill in the middle of a save.
+    That is worth no warning if the one before it is whole in the same place, as after any kill in the middle of a save.
     """
     newer = [each for each in tried if (resumed is None or each.order > resumed.order) and each.lost_ranks()]
-    newer = [each for each in newer if resumed is None or each.attempt != resumed.attempt]
     if not newer:
         return None
     newest = max(newer, key=lambda candidate: candidate.order)
     kind = "checkpoint" if newest.is_durable else "snapshot in memory"
     cause = f"The {kind} of step {newest.step} lacks what {name_ranks(newest.lost_ranks())} wrote"
     if resumed is None:
-        return f"{cause}, and there is no durable checkpoint, so the run starts afresh. {_MORE_COPIES}", True
+        text = f"{cause}, and there is no durable checkpoint, so the run starts afresh. {_MORE_COPIES}"
+        return Explanation(text, is_worth_a_warning=True)
     nearest = min(portion.location.place for portion in newest.portions)
     if not resumed.lost_ranks(range(nearest + 1)):
-        return f"{cause}, as after a kill while saving, so the run goes on from step {resumed.step}.", False
+        text = f"{cause}, as after a kill while saving, so the run goes on from step {resumed.step}."
+        return Explanation(text, is_worth_a_warning=False)
     outcome = f"the run goes back to the {'durable checkpoint' if resumed.is_durable else 'snapshot'} of step"
-    return f"{cause}: too many nodes have been lost. So {outcome} {resumed.step}. {_MORE_COPIES}", True
+    text = f"{cause}: too many nodes have been lost. So {outcome} {resumed.step}. {_MORE_COPIES}"
+    return Explanation(text, is_worth_a_warning=True)
 
 
 def nodes_without_copies(resumed: Candidate, place: int, leaders: Sequence[int]) -> list[int]:
@@ -313,7 +336,7 @@ def _newest_lineage(by_node: Mapping[int, Holdings]) -> Lineage:
     nodes = [holdings for holdings in by_node.values() if holdings.held]
     if not nodes:
         return Lineage()
-    return max(nodes, key=lambda holdings: max(held[:2] for held in holdings.held)).lineage
+    return max(nodes, key=lambda holdings: max((held.sequence, held.time) for held in holdings.held)).lineage
 
 
 def refuse_to_start_afresh(

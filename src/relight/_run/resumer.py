@@ -189,8 +189,10 @@ def _conclude(
             "parts, so the next save is due at once"
         )
     if reason := resume_candidates.why_not_newest(found, resumed):
-        text, is_grave = reason
-        (conclusion.warnings if is_grave else conclusion.notes).append(text)
+        if reason.is_worth_a_warning:
+            conclusion.warnings.append(reason.text)
+        else:
+            conclusion.notes.append(reason.text)
     return msgspec.msgpack.encode(conclusion)
 
 
@@ -206,7 +208,7 @@ def _conclude_afresh(opened: Opened, found: list[Candidate], step: int | None, w
     resume_candidates.refuse_to_start_afresh(opened.by_node, found, step, where)
     conclusion = _Conclusion(Start(resume_candidates.fresh_lineage(opened.by_node)))
     if reason := resume_candidates.why_not_newest(found, None):
-        conclusion.warnings.append(reason[0])
+        conclusion.warnings.append(reason.text)
     return msgspec.msgpack.encode(conclusion)
 
 

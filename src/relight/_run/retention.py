@@ -61,22 +61,6 @@ class Best:
             raise ValueError(f'mode must be "min" or "max", not {self.mode!r}')
         _require_positive(self.n, "n")
 
-    def _select(self, checkpoints: Sequence[Checkpoint]) -> Sequence[Checkpoint]:
-        """The best, in order. One with non-finite parameters comes after every healthy one, whatever its metric."""
-        sign = 1 if self.mode == "min" else -1
-        values = [checkpoint.metrics.get(self.metric, math.nan) for checkpoint in checkpoints]
-        # A heap, because this runs after every save, on what may be thousands of checkpoints.
-        # The comparison with itself leaves out NaN.
-        ranking = [(sign * value, position) for position, value in enumerate(values) if value == value]
-        heapq.heapify(ranking)
-        healthy: list[Checkpoint] = []
-        diverged: list[Checkpoint] = []
-        while ranking and len(healthy) < self.n:
-            _, position = heapq.heappop(ranking)
-            group = healthy if _is_healthy(checkpoints[position]) else diverged
-            group.append(checkpoints[position])
-        return [*healthy, *diverged][: self.n]
-
 
 @dataclasses.dataclass(frozen=True)
 class Every:
@@ -137,10 +121,10 @@ def judge(view: RunView, place: int, policies: Sequence[Policy] | None, ignored:
             checkpoints = [checkpoint for checkpoint in checkpoints if checkpoint.path not in ignored]
         going = _not_kept_for_their_own_sake(checkpoints, policies)
         if going:
-            kept = _kept_by_rank(checkpoints, policies)
+            kept = _newest_and_best(checkpoints, policies)
             if view.incomplete:  # One that can't be restored is no reason to let another go.
                 complete = [each for each in checkpoints if commit_of(each).root.attempt not in view.incomplete]
-                kept += _kept_by_rank(complete, policies)
+                kept += _newest_and_best(complete, policies)
             kept = list(dict.fromkeys(kept))
             if going := [checkpoint for checkpoint in going if checkpoint not in kept]:
                 unwanted += going
@@ -148,11 +132,12 @@ def judge(view: RunView, place: int, policies: Sequence[Policy] | None, ignored:
     return Verdict(sorted(map(commit_of, unwanted), key=Commit.order), list(map(commit_of, witnesses)))
 
 
-def _kept_by_rank(checkpoints: list[Checkpoint], policies: Sequence[Policy]) -> list[Checkpoint]:
+def _newest_and_best(checkpoints: list[Checkpoint], policies: Sequence[Policy]) -> list[Checkpoint]:
+    """Those that are kept for how they compare with the others: the newest, the newest healthy one, and the best."""
     kept = [*checkpoints[-1:], *filter(None, [newest_healthy(checkpoints)])]
     for policy in policies:
         if isinstance(policy, Best):
-            kept += policy._select(checkpoints)
+            kept += select_best(checkpoints, policy)
     return kept
 
 
@@ -182,12 +167,24 @@ def best(view: RunView, policy: Best) -> Checkpoint | None:
     """The checkpoint that `policy` ranks first, among the standing ones in all places."""
     checkpoints = view.standing(ANYWHERE, partial=False) + view.standing(ANYWHERE, partial=True)
     checkpoints.sort(key=lambda checkpoint: commit_of(checkpoint).order())
-    return next(iter(policy._select(checkpoints)), None)
+    return next(iter(select_best(checkpoints, policy)), None)
 
 
-def rank(checkpoints: Sequence[Checkpoint], policy: Best) -> Sequence[Checkpoint]:
-    """The checkpoints that `policy` keeps, the best first."""
-    return policy._select(checkpoints)
+def select_best(checkpoints: Sequence[Checkpoint], policy: Best) -> list[Checkpoint]:
+    """Those that `policy` keeps, the best first. One with non-finite parameters comes after every healthy one."""
+    sign = 1 if policy.mode == "min" else -1
+    values = [checkpoint.metrics.get(policy.metric, math.nan) for checkpoint in checkpoints]
+    # A heap, because this runs after every save, on what may be thousands of checkpoints.
+    # The comparison with itself leaves out NaN.
+    ranking = [(sign * value, position) for position, value in enumerate(values) if value == value]
+    heapq.heapify(ranking)
+    healthy: list[Checkpoint] = []
+    diverged: list[Checkpoint] = []
+    while ranking and len(healthy) < policy.n:
+        _, position = heapq.heappop(ranking)
+        group = healthy if _is_healthy(checkpoints[position]) else diverged
+        group.append(checkpoints[position])
+    return [*healthy, *diverged][: policy.n]
 
 
 def _is_healthy(checkpoint: Checkpoint) -> bool:

@@ -64,8 +64,8 @@ class Run:
         policies: Sequence[retention.Policy] | None,
         *,
         each_node: bool,
-        copies: int = 1,
-        near_places: Sequence[NearPlace] = (),
+        copies: int,
+        near_places: Sequence[NearPlace],
         links: bool,
         on_commit: Callable[[Commit], object],
     ) -> None:
@@ -88,7 +88,7 @@ class Run:
         self._mirror_problem: str | None = None  # why one of several nodes couldn't open it
         self._sequence = 0  # of the last commit that this writer made, or found and took for its own past
         self._last_number = 0  # the last sequence number that it has given out or skipped, also for snapshots
-        self._next_gap = 0
+        self._next_gap = 0  # how many numbers the next start skips, to stay ahead of a rival
         self._is_claimed = False
         self._writing: _Writing | None = None
         self._spread = Spread()
@@ -307,16 +307,16 @@ class Run:
             if self._mirror is None:
                 place = Place(self._folders_of(rank)[MIRROR], MIRROR, self._view, self._mirror_folder)
                 self._mirror = Mirror(place, self._view, self._policies, self._links)
+            leaders = self._leaders or [0]
             try:
-                leaders = self._leaders or [0]
                 own = self._mirror.open()
                 others = sites.scan_rest_of_mirror(self._mirror_folder, own, leaders, rank, sharers)
                 if rank == 0:
                     self._mirror.look_after(DepartedNodes(self._mirror_folder, others, leaders))
                 scans.append([own, *others])
             except StorageError as error:
-                # An unreadable mirror must not be taken for a new run.
-                if self._leaders and any(self._leaders):
+                # An unreadable mirror must not be taken for a new run. Of several nodes, none can tell that alone.
+                if any(leaders):
                     self._mirror_problem = str(error)
                 elif all(commit.root.partial for commit in local.current):
                     raise
@@ -376,16 +376,15 @@ class Run:
         """`is_whole` says that every node has just committed a whole checkpoint, and so needs no replaced one."""
         kept = self._spread.kept_on_nodes
         with self._mirror.paused() if self._mirror else contextlib.nullcontext(frozenset[str]()) as needed:
-            has_spared = self._place.tidy(
+            self._has_spared = self._place.tidy(
                 self._policies, in_use=kept | needed, spared=kept, spare_replaced=not is_whole
             )
-            self._has_spared = has_spared
 
     def _folders_of(self, rank: int) -> list[Folder]:
         """The places of that rank's node, nearest first."""
         if self._mirror_folder is None:
             return [self._folder]
-        if self._leaders and any(self._leaders):
+        if self._leaders and any(self._leaders):  # Each of several nodes has a folder of its own in the mirror.
             return [self._folder, self._mirror_folder.child(schema.node_folder(self._leaders[rank]))]
         return [self._folder, self._mirror_folder]
 
