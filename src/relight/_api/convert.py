@@ -155,7 +155,7 @@ def convert(
     check_transform(transform)
     dtype = transforming.floating_dtype(dtype)
     opened = open_source(source, storage_options)
-    entry = folder.parent().stat(folder.name) if folder.name else None
+    entry = folder.own_entry()
     replaces_a_part = entry and not entry.is_folder and durable_renames.is_same(folder.parent().location, opened.path)
     if replaces_a_part or durable_renames.is_same(folder.location, opened.path):
         raise ValueError(f"{folder} is the source, or a part of it. Name another destination")

@@ -43,7 +43,7 @@ def follow(
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
         raise ValueError(f"timeout must be a number of seconds or None, not {timeout!r}")
     run = locate(directory, storage_options)
-    entry = run.parent().stat(run.name) if run.name else None
+    entry = run.own_entry()
     if (entry and not entry.is_folder) or commits.is_checkpoint(run):
         raise ValueError(f"{run} is one checkpoint, not a run. Name the folder that holds it.")
     return _checkpoints_of(run, newest, timeout)

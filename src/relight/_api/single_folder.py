@@ -74,7 +74,7 @@ class SingleFolder:
     def _claim(self, attempt: str | None = None) -> tuple[str, int]:
         """Locks the folder and clears its debris. Returns the attempt and the sequence number for its next commit."""
         folder = self._folder
-        entry = folder.parent().stat(folder.name) if folder.name else None
+        entry = folder.own_entry()
         _refuse_if_occupied(folder, is_file=entry is not None and not entry.is_folder)
         if entry is None:  # Locking makes the folder, and a failed save shouldn't leave it behind.
             self._cleanup.callback(folder.delete_if_empty)

@@ -175,7 +175,7 @@ def _size(place: Folder) -> int:
     entries = place.entries()
     if entries:
         return sum(_size(place.child(name)) if entry.is_folder else entry.size for name, entry in entries.items())
-    entry = place.parent().stat(place.name)
+    entry = place.own_entry()
     if entry is None or entry.is_folder:
         return 0
     return entry.size

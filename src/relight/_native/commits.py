@@ -255,9 +255,7 @@ def keep_replaced_root(folder: Folder) -> None:
     if isinstance(old, Commit):
         name = schema.replaced_name(old.root.attempt)
         if not folder.stat(name):  # An earlier try at replacing it may have kept it already.
-            with folder.overwriter(name, len(old.data)) as output:
-                output.write(0, memoryview(old.data))
-                output.finish()
+            folder.overwrite(name, old.data)
 
 
 def size_of_files(folder: Folder, attempt: str) -> int:

@@ -39,9 +39,7 @@ class Copier:
             indexes.append(None)
         for index in indexes:
             data = checked_reads.index_bytes(commit, index)
-            with folder.overwriter(schema.index_name(commit.root.attempt, index), len(data)) as output:
-                output.write(0, memoryview(data))
-                output.finish()
+            folder.overwrite(schema.index_name(commit.root.attempt, index), data)
         plain_files.copy(commit.folder, commit.root.attempt, folder)
         folder.sync()
         self._last_files = files

@@ -90,9 +90,7 @@ class Hold:
             for _ in range(2):  # Another reader that is leaving may remove the folder just after we have made it.
                 with contextlib.suppress(CheckpointError):
                     self._folder.create()
-                    with self._folder.overwriter(self._name, len(data)) as output:
-                        output.write(0, memoryview(data))
-                        output.finish()
+                    self._folder.overwrite(self._name, data)
                     self.is_written = True
                     return
             self.is_written = False

@@ -18,7 +18,7 @@ _LONGEST_LIST = 1 << 20  # bytes
 
 def write(folder: Folder, attempt: str, files: Mapping[str, bytes]) -> None:
     """Makes `files` durable in `folder`, each in one piece. A name may have slashes, for a folder inside."""
-    _put(folder, schema.plain_list_name(attempt), msgspec.json.encode(sorted(files)))
+    folder.overwrite(schema.plain_list_name(attempt), msgspec.json.encode(sorted(files)))
     folder.sync()
     for path, data in files.items():
         place = _place_of(folder, path)
@@ -26,7 +26,7 @@ def write(folder: Folder, attempt: str, files: Mapping[str, bytes]) -> None:
             raise ValueError(f"{path!r} can't be the name of a file in {folder}")
         parent, name = place
         parent.create()
-        _put(parent, name, data)
+        parent.overwrite(name, data)
         parent.sync()
 
 
@@ -83,10 +83,3 @@ def _place_of(folder: Folder, path: str) -> tuple[Folder, str] | None:
         if folder.is_link():
             return None
     return folder, name
-
-
-def _put(folder: Folder, name: str, data: bytes) -> None:
-    with folder.overwriter(name, len(data)) as output:
-        if data:
-            output.write(0, memoryview(data))
-        output.finish()

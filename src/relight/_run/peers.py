@@ -113,9 +113,7 @@ class Peers:
         for file in wanted:
             copy_file(theirs, file, new_file, theirs.folder.threads)
         into.sync()
-        with into.overwriter(schema.index_name(attempt, writer), len(index)) as output:
-            output.write(0, memoryview(index))
-            output.finish()
+        into.overwrite(schema.index_name(attempt, writer), index)
         into.sync()
 
     def _files_that_travel(self, here: Commit, writer: int, files: list[File]) -> list[File]:

@@ -228,6 +228,12 @@ class Folder(ABC):
     def overwriter(self, name: str, size: int) -> FileWriter:
         """Starts a file that atomically replaces any of that name when it finishes."""
 
+    def own_entry(self) -> Entry | None:
+        """What is at the folder's own location, which may turn out to be a file, or None if nothing is."""
+        if not self.name:  # The top of a bucket has no parent to ask.
+            return Entry(is_folder=True, size=0)
+        return self.parent().stat(self.name)
+
     def is_link(self) -> bool:
         """Whether the folder itself is a symbolic link."""
         return False
@@ -253,4 +259,11 @@ class Folder(ABC):
         """Writes a small new file. Its content is durable on return, and its name after `sync`."""
         with self.writer(name, len(data)) as writer:
             writer.write(0, memoryview(data))
+            writer.finish()
+
+    def overwrite(self, name: str, data: bytes) -> None:
+        """Like `write`, but atomically replaces any file of that name."""
+        with self.overwriter(name, len(data)) as writer:
+            if data:
+                writer.write(0, memoryview(data))
             writer.finish()

@@ -11,7 +11,7 @@ from relight._foreign.export.segments import Segment, total_size, write_segments
 from relight._foreign.limits import MAX_PICKLE
 from relight._native import commits, schema
 from relight._source.source import Source
-from relight._storage import PENDING, Entry, Folder, durable_renames, staging_folders
+from relight._storage import PENDING, Folder, durable_renames, staging_folders
 from relight._storage.litter import is_litter
 from relight._storage.local import LocalFolder
 from relight._storage.retry import again_if_renewed
@@ -52,8 +52,7 @@ Output = Sequence[Segment] | FolderOutput  # one file, or a folder
 
 def publish(output: Output, source: Source, destination: Folder, overwrite: bool) -> int:
     """Writes `output` to `destination`, reading its tensors from `source`, and returns the number of bytes written."""
-    is_top_level = not destination.name  # as a bucket is, which has no parent to ask
-    entry = Entry(True, 0) if is_top_level else destination.parent().stat(destination.name)
+    entry = destination.own_entry()
     if entry and entry.is_folder != isinstance(output, FolderOutput):
         found = "folder" if entry.is_folder else "file"
         wanted = "file" if entry.is_folder else "folder"

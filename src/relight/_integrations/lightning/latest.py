@@ -49,7 +49,7 @@ def last_checkpoints(trainer: Any, store: Store) -> list[str]:
     for callback in trainer.callbacks:
         if is_a(callback, "OnExceptionCheckpoint"):
             folder = store.locate(callback.ckpt_path)
-            if folder.parent().stat(folder.name):
+            if folder.own_entry():
                 found += _as_candidate(folder, trainer, is_named_last=True, is_local=True)
     if store.mirror:
         try:
@@ -70,7 +70,7 @@ def with_twin(path: str, store: Store) -> list[str]:
     twin = store.mirror.twin(folder)
     with contextlib.suppress(StorageError):
         if commits.is_checkpoint(twin):
-            is_here = folder.parent().stat(folder.name) is not None
+            is_here = folder.own_entry() is not None
             return [path, twin.location] if is_here else [twin.location]
     return [path]
 
@@ -120,7 +120,7 @@ def _candidates_in(home: Folder, trainer: Any, saver: Any, is_local: bool) -> li
 
 def _as_candidate(folder: Folder, trainer: Any, is_named_last: bool, is_local: bool) -> list[_Candidate]:
     """Returns a list of one candidate, or an empty list if `folder` is none."""
-    entry = folder.parent().stat(folder.name)
+    entry = folder.own_entry()
     if entry is None or (entry.is_folder and is_cut_short(folder)):
         return []
     found = commits.find_commit(folder) if entry.is_folder else None

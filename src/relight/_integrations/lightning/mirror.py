@@ -90,7 +90,7 @@ class Mirror:
     def bring_back(self, folder: Folder) -> None:
         """Copies a checkpoint from the mirror to `folder`, if only the mirror has it."""
         found = commits.find_commit(self.twin(folder))
-        if isinstance(found, Commit) and not folder.parent().stat(folder.name):
+        if isinstance(found, Commit) and not folder.own_entry():
             SingleFolder(folder).receive(found, Copier(links=False))
 
     def drain(self) -> None:

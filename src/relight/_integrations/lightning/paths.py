@@ -86,7 +86,7 @@ def is_cut_short(folder: Folder) -> bool:
 
 def remove(folder: Folder) -> None:
     """Deletes a file, a link, a sharded checkpoint of Lightning's, or what is ours in a folder."""
-    entry = folder.parent().stat(folder.name)
+    entry = folder.own_entry()
     if _is_file_or_link(folder) or (entry and not entry.is_folder):
         folder.parent().delete([folder.name])
     elif commits.is_checkpoint(folder):

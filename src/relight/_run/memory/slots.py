@@ -13,8 +13,8 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 import torch
 
-from relight._base.available_memory import available_memory
 from relight._base.memory import address_of
+from relight._native.arena_keeper import fits_in_memory
 from relight._native.snapshot import Arena
 from relight._run.memory import leftovers, salvage
 from relight._run.memory.mapped_file import FileInUseError, MappedFile
@@ -22,7 +22,6 @@ from relight._run.memory.private_folder import PrivateFolder
 from relight._storage import FileWriter, Folder
 from relight._storage.system_calls import translated
 
-_ALWAYS_FITS = 16 << 20
 _LARGE = 1 << 18  # bytes
 
 
@@ -149,7 +148,7 @@ def _create(path: str, size: int, on: Collection[torch.device]) -> MappedFile:
     while True:
         try:
             # A tmpfs may promise more than the host or the container has, and the system then kills a process.
-            if size > _ALWAYS_FITS and size > available_memory():
+            if not fits_in_memory(size):
                 raise OSError(errno.ENOMEM, "The job has too little free memory")
             return MappedFile(_spare_path(path), size, on)
         except OSError as error:
