@@ -125,7 +125,7 @@ def prune(
         Option(metavar="METRIC", help="Keep the lowest in a metric. acc:max is the highest, and acc:max:3 three."),
     ] = None,
     every: Annotated[list[int] | None, Option(min=1, metavar="STEPS", help="Keep each multiple of STEPS.")] = None,
-    set_aside: Annotated[bool, Option("--set-aside", help="Delete what roll-backs have left behind.")] = False,
+    set_aside: Annotated[bool, Option("--set-aside", help="Delete what resumes have passed over.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Say what would go, and change nothing.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -227,7 +227,8 @@ def check(
 ) -> None:
     """Find out whether a training script resumes exactly.
 
-    It runs once unbroken, and once killed at step N and resumed. Its checkpoints go to a temporary folder.
+    The command is started three times: for an unbroken run, for one that is killed at step N, and to resume that one.
+    Its checkpoints go to a temporary folder.
     """
     from relight._cli.check import command as checking
 

@@ -31,7 +31,7 @@ def resumable(loader: Iterable[Any]) -> Loader:
             times. One of relight's own loaders is returned as it is.
 
     Returns:
-        A loader with `epoch`, `position`, `set_epoch`, `state_dict` and `load_state_dict`, like those of
+        A loader with `epoch`, `position`, `set_epoch`, `skip`, `state_dict` and `load_state_dict`, like those of
         `relight.DataLoader`. Its other attributes are those of `loader`.
 
     Raises:

@@ -32,7 +32,10 @@ def usable_copies(copies: int, leaders: Sequence[int], where: object, warns: boo
     """How many copies these nodes can hold."""
     nodes = len(set(leaders))
     if copies > nodes and warns:
-        message = f"copies={copies} needs as many nodes, but {where} is on only {nodes}. Each of them keeps a copy."
+        message = (
+            f"copies={copies} needs as many nodes, but {where} is on only {nodes}. So fewer copies are kept, and the "
+            f"run survives fewer lost nodes. Add nodes, or lower `copies` to avoid this warning."
+        )
         warnings.warn(message, CheckpointWarning, stacklevel=1)
     return min(copies, nodes)
 

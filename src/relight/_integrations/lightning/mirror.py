@@ -1,18 +1,16 @@
 """Keeps a copy of each of Lightning's checkpoints in a second folder or bucket, behind training."""
 
-import contextlib
 import itertools
 import threading
-import warnings
 from collections.abc import Sequence
 
 from relight._api.single_folder import SingleFolder
-from relight._base.errors import CheckpointError, CheckpointWarning, StorageError
-from relight._base.parallel import Task
+from relight._base.errors import CheckpointError, StorageError
 from relight._integrations.lightning.paths import is_resumable
 from relight._native import commits
 from relight._native.commits import Commit
 from relight._native.copier import Copier
+from relight._run.worker import Worker, warn_from_worker
 from relight._storage import Folder
 
 
@@ -22,13 +20,14 @@ class Mirror:
     Lightning's checkpoints form no run: each has a name of its own, and `last.ckpt` is replaced again and again. So
     this mirrors folders by name, and leaves it to `ModelCheckpoint` what to keep.
 
-    The training thread and the save thread call it. `_changed` guards every field that changes, but for `_homes`,
-    which is set while nothing is being saved.
+    The training thread and the save thread call it. `_changed` guards the fields that change, with two exceptions.
+    `_homes` is set while nothing is being saved, and `drain` reads `_error` only after waiting for the worker.
     """
 
     def __init__(self, folder: Folder, links: bool) -> None:
         self.folder = folder
         self._copier = Copier(links)
+        self._worker = Worker(self._try_to_catch_up, "relight-mirror")
         self._homes: dict[str, list[str]] = {}  # For each folder of checkpoints, the way to its twin in the mirror.
 
         self._changed = threading.Condition()
@@ -36,8 +35,6 @@ class Mirror:
         self._to_remove: dict[str, Folder] = {}
         self._copying: str | None = None
         self._was_overtaken = False
-        self._task: Task | None = None
-        self._is_running = False
         self._error: CheckpointError | None = None
 
     def follow(self, homes: Sequence[Folder]) -> None:
@@ -72,14 +69,14 @@ class Mirror:
             self._to_remove.pop(commit.folder.location, None)
             self._to_copy.pop(commit.folder.location, None)
             self._to_copy[commit.folder.location] = commit
-        self._wake()
+        self._worker.wake()
 
     def remove(self, folder: Folder) -> None:
         """Has the copy of a checkpoint removed, and returns at once."""
         with self._changed:
             self._to_copy.pop(folder.location, None)
             self._to_remove[folder.location] = folder
-        self._wake()
+        self._worker.wake()
 
     def before_losing(self, folder: Folder) -> None:
         """Called before the files of a checkpoint go. It may wait for their copy, or a slow mirror would get none."""
@@ -95,49 +92,30 @@ class Mirror:
 
     def drain(self) -> None:
         """Waits for the mirror to catch up. After a failure it tries once more, and then raises."""
-        self._join()
+        self._worker.wait()
         if self._error:
-            self._wake()
-            self._join()
+            self._worker.wake()
+            self._worker.wait()
         error, self._error = self._error, None
         if error:
             raise StorageError(f"The mirror {self.folder} is behind the trainer's own folder: {error}") from error
 
-    def _join(self) -> None:
-        if self._task:
-            self._task.wait()
-
-    def _wake(self) -> None:
-        with self._changed:
-            if self._is_running:
-                return
-            self._is_running = True
-            task = self._task = Task(self._run, "relight-mirror")
-        task.start()
-
-    def _run(self) -> None:
+    def _try_to_catch_up(self) -> None:
+        self._error = None
         try:
-            self._error = None
             while self._take_turn():
                 pass
-        except BaseException as error:
-            with self._changed:
-                self._is_running = False
-            if not isinstance(error, CheckpointError):
-                raise
+        except CheckpointError as error:
             self._error = error
-            # A filter may have made the warning an error, which nobody would catch on this thread.
-            with contextlib.suppress(CheckpointWarning):
-                warnings.warn(f"Could not copy to the mirror {self.folder}: {error}", CheckpointWarning, stacklevel=1)
+            warn_from_worker(f"Could not copy to the mirror {self.folder}: {error}")
 
     def _take_turn(self) -> bool:
         """Copies all that is waiting, and then removes what was unwanted before. Returns whether there was work."""
         with self._changed:
             to_copy = list(self._to_copy.values())
             to_remove = list(self._to_remove.values())
-            self._is_running = bool(to_copy or to_remove)
-            if not self._is_running:
-                return False
+        if not to_copy and not to_remove:
+            return False
         copied = [commit for commit in reversed(to_copy) if self._copy(commit.folder.location)]
         if len(copied) == len(to_copy) or any(map(is_resumable, copied)):
             for folder in to_remove:
