@@ -7,8 +7,9 @@ TIMM := $(CURDIR)/.envs/timm
 
 .PHONY: test-interop bench-deepspeed
 
+# On Intel's processors, MKL otherwise rounds by where a weight lies in memory, which DeepSpeed's stage 3 changes.
 test-interop: $(DEEPSPEED)/.ready $(FAIRSEQ)/.ready $(TIMM)/.ready .venv/.test
-	RELIGHT_INTEROP=1 $(PYTHON) -m pytest tests/interop
+	MKL_CBWR=COMPATIBLE RELIGHT_INTEROP=1 $(PYTHON) -m pytest tests/interop
 
 bench-deepspeed: $(DEEPSPEED)/.ready
 	$(PYTHON) -m benchmarks.zero --libraries $(DEEPSPEED)
