@@ -342,6 +342,14 @@ def test_a_resume_mends_the_plain_files_that_a_kill_in_a_second_save_of_the_step
     assert torch.equal(weights(transformers.AutoModelForCausalLM.from_pretrained("run/checkpoint-1")), expected)
 
 
+def test_the_limit_takes_the_empty_folder_that_a_kill_at_the_end_of_a_prune_has_left():
+    with pytest.raises(Crashed):
+        new_trainer("run", {}, max_steps=3, save_total_limit=1, callbacks=[Crash(2)]).train()
+    os.mkdir("run/checkpoint-1")
+    new_trainer("run", {}, max_steps=3, save_total_limit=1).train(True)
+    assert os.listdir("run") == ["checkpoint-3"]
+
+
 def test_a_path_rolls_back_or_forks_and_nothing_else_writes_over_a_run():
     expected = trained(new_trainer("run", {}, max_steps=3))
     with pytest.raises(relight.RunConflictError, match="resume_from_checkpoint=True"):

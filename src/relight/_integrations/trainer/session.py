@@ -249,11 +249,12 @@ class Session(TrainerCallback):  # type: ignore[misc]
         return msgspec.msgpack.encode(chosen)
 
     def _steps(self) -> tuple[list[int], list[int]]:
-        """The steps that have a checkpoint, and those of which stock Trainer has left only a part."""
+        """The steps that have a checkpoint, and those of which a kill may have left a part or an empty folder."""
         folders = stock_folders.steps_in(self._output.path)
         stock = [step for step, folder in folders.items() if stock_folders.is_stock(folder)]
         own = [commit.root.step or 0 for commit in self._run.standing()]
-        return own + [step for step in stock if stock_folders.is_whole(folders[step])], stock
+        empty = [step for step, folder in folders.items() if not any(folder.iterdir())]
+        return own + [step for step in stock if stock_folders.is_whole(folders[step])], stock + empty
 
     def _committed(self, checkpoint: Checkpoint) -> None:
         self._output.rotation.committed()
