@@ -8,6 +8,8 @@ from support.folders import before_publishing, data_file, flip_bit, listing, ste
 
 import relight
 from relight import Checkpointer
+from relight._run.place import Place
+from relight._storage import locate
 
 
 @pytest.fixture(params=["disk", "bucket"])
@@ -98,6 +100,29 @@ def test_a_mirror_that_recovers_catches_up(tmp_path):
         wait_for_threads()
         (tmp_path / "file").unlink()
     assert steps(tmp_path / "file" / "far") == [1]
+
+
+def test_a_job_that_missed_the_mirrors_lock_at_its_start_never_takes_it_from_a_later_job(tmp_path, far, monkeypatch):
+    real_open = Place.open
+    later_locks = []
+
+    def open_after_a_later_job(place, *args, **options):
+        if place.folder.location == locate(far).location and not later_locks:
+            if not args:  # This is the resume.
+                raise relight.StorageError("The mirror is away.")
+            with monkeypatch.context() as patch:
+                patch.setattr("socket.gethostname", lambda: "elsewhere")
+                later_locks.append(locate(far).lock())
+        return real_open(place, *args, **options)
+
+    monkeypatch.setattr(Place, "open", open_after_a_later_job)
+    checkpointer, model = checkpointer_for(tmp_path, far)
+    warned = pytest.warns(relight.CheckpointWarning, match="mirror")
+    with warned, pytest.raises(relight.RunConflictError, match="began after this one"), checkpointer:
+        checkpointer.resume()
+        save_steps(checkpointer, model, [1])
+    with later_locks[0] as lock:
+        lock.check()
 
 
 def test_an_unreadable_mirror_is_not_taken_for_a_new_run(tmp_path, bucket):

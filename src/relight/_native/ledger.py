@@ -11,6 +11,7 @@ while it still owns the lock. A successor therefore inherits every act that may 
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Sequence
 
 import msgspec
@@ -43,6 +44,7 @@ class Ledger:
         folder_named: Gives the checkpoint's folder that a name in a note or in a plan stands for.
         require_undisturbed: Called if the lock file vanishes, as when a superseded writer closes late. It raises
             unless the folder is as this writer left it, and the lock is then taken again.
+        yields_after: As for `Folder.lock`.
 
     Attributes:
         has_rival: Whether the lock was taken from a writer that may still be running.
@@ -53,7 +55,11 @@ class Ledger:
     """
 
     def __init__(
-        self, folder: Folder, folder_named: Callable[[str], Folder], require_undisturbed: Callable[[], None]
+        self,
+        folder: Folder,
+        folder_named: Callable[[str], Folder],
+        require_undisturbed: Callable[[], None],
+        yields_after: float = math.inf,
     ) -> None:
         self.folder_named = folder_named
         self.condemned: set[tuple[str, str]] = set()
@@ -64,7 +70,7 @@ class Ledger:
         self._require_undisturbed = require_undisturbed
         self._deleting: list[Note] = []
         self._replacing: list[Note] = []
-        self._lock = folder.lock()
+        self._lock = folder.lock(yields_after)
         self.has_rival = self._lock.rival is not None
         self._is_superseded = False
         try:

@@ -21,7 +21,6 @@ from relight._run.departed_nodes import DepartedNodes
 from relight._run.place import Place
 from relight._run.run_view import ANYWHERE, RunView
 from relight._run.worker import Worker, warn_from_worker
-from relight._storage.lock_owner import is_locked_since
 
 LOCAL = 0  # The numbers of the two places in the run's view.
 MIRROR = 1
@@ -91,9 +90,8 @@ class Mirror:
         """Locks the mirror, if it was away when the run resumed."""
         if not self.place.is_open:
             self._refuse_another_run(self.place.scan())  # First without the lock, which that run may be using.
-            if is_locked_since(self.place.folder, self._resumed_at):  # That job may have copied nothing yet.
-                raise RunConflictError(f"{self.place.folder} has been taken over by a job that began after this one.")
-            self.place.open(self._refuse_another_run)
+            # A job that began later may hold the lock, though it has copied nothing yet.
+            self.place.open(self._refuse_another_run, yields_after=self._resumed_at)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[frozenset[str]]:

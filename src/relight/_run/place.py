@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -69,8 +70,8 @@ class Place:
         self._refuse_dangling_link()
         return commits.scan(self.folder)
 
-    def open(self, accept: Callable[[Scan], None] = lambda _: None) -> Scan:
-        """Takes the lock and reads the folder. `accept` may raise to leave the folder alone."""
+    def open(self, accept: Callable[[Scan], None] = lambda _: None, yields_after: float = math.inf) -> Scan:
+        """Takes the lock and reads the folder. `accept` may raise to leave the folder alone. See also `Folder.lock`."""
         with self._mutex:
             if self._ledger:
                 try:
@@ -78,7 +79,8 @@ class Place:
                 except (RunConflictError, StorageError):
                     self.close()
             self._refuse_dangling_link()
-            self._ledger = self._ledger or Ledger(self.folder, self.folder.child, self._require_undisturbed)
+            if self._ledger is None:
+                self._ledger = Ledger(self.folder, self.folder.child, self._require_undisturbed, yields_after)
             try:
                 found = self.scan()
                 accept(found)

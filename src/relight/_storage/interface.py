@@ -3,6 +3,7 @@
 A missing file is a `CheckpointNotFoundError`. Every other failure is a `StorageError`.
 """
 
+import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -221,8 +222,11 @@ class Folder(ABC):
         """Removes the folder itself if nothing is in it. Failing to is no error."""
 
     @abstractmethod
-    def lock(self) -> Lock:
-        """Creates the folder and locks it, or raises `RunConflictError`. It may add the file `LOCK`."""
+    def lock(self, yields_after: float = math.inf) -> Lock:
+        """Creates the folder and locks it, or raises `RunConflictError`. It may add the file `LOCK`.
+
+        A writer on another host is displaced, unless it took the lock later than the time `yields_after`.
+        """
 
     @abstractmethod
     def overwriter(self, name: str, size: int) -> FileWriter:

@@ -1,6 +1,7 @@
 """A folder on a local or network file system."""
 
 import contextlib
+import math
 import os
 import stat
 import warnings
@@ -172,21 +173,21 @@ class LocalFolder(Folder):
         with contextlib.suppress(OSError):
             os.rmdir(self.path)
 
-    def lock(self) -> Lock:
+    def lock(self, yields_after: float = math.inf) -> Lock:
         self.create()
         with translated("lock", self.location):
             if takes_only_whole_files(pending_name(self._at(LOCK))):
                 # This lock is only ever replaced whole. It is imported here because its package loads obstore.
                 from relight._storage.bucket.lock import BucketLock
 
-                return BucketLock(self, self.path)
+                return BucketLock(self, self.path, yields_after)
             if mount_type(self.path) == "fuse.rclone":  # It takes any write only with its cache on.
                 message = (
                     f"{self} is on an rclone mount with a write cache, which ignores fsync and uploads later, in any "
                     "order. Losing this node can lose every checkpoint. Use the bucket's URL, or --vfs-cache-mode off."
                 )
                 warnings.warn(message, CheckpointWarning, stacklevel=1)
-            return retried(LocalLock, self._at(LOCK), self.location)
+            return retried(LocalLock, self._at(LOCK), self.location, yields_after)
 
     def _has_content(self, name: str, content: bytes | None) -> bool:
         """Tells whether the file has exactly this content, where None stands for no file."""

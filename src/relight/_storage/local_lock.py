@@ -24,12 +24,12 @@ class LocalLock(NamedLock):
     place, and then reads the old one's notes. So whatever the old owner writes later, nobody sees it.
     """
 
-    def __init__(self, path: str, folder: str) -> None:
+    def __init__(self, path: str, folder: str, yields_after: float) -> None:
         self._path = path
         self._fd = -1
         self._close_fd: Callable[[], object] = lambda: None
         self._size = 0
-        super().__init__(folder)
+        super().__init__(folder, yields_after)
         deadline = time.monotonic() + _LEASE_SECONDS
         try:
             while not self._take(deadline):
@@ -93,6 +93,7 @@ class LocalLock(NamedLock):
 
         if not _try_to_lock(fd):
             found = _read(fd)
+            self._yield_to_later_writer(found)
             if not found.is_from_elsewhere or time.monotonic() > deadline:
                 raise self._busy(found)
             time.sleep(_POLL_SECONDS)
@@ -101,6 +102,7 @@ class LocalLock(NamedLock):
             return False
 
         found = _read(fd)
+        self._yield_to_later_writer(found)
         self._inherit(found)
         if is_writable and self.rival is None:
             os.ftruncate(fd, min(os.fstat(fd).st_size, LONGEST_RECORD))

@@ -97,8 +97,9 @@ class LockRecord(NamedTuple):
 class NamedLock(Lock):
     """A lock that writes a `LockRecord` where the next writer can read it. Subclasses say where that is."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, yields_after: float) -> None:
         self._folder = folder
+        self._yields_after = yields_after
         self.token = secrets.token_hex(8)
         self._owner = own_record(self.token).owner
         self._since = time.time()
@@ -111,6 +112,11 @@ class NamedLock(Lock):
     def _forget(self) -> None:
         """Lets go without touching what is stored."""
         _HELD.pop(self._owner, None)
+
+    def _yield_to_later_writer(self, found: LockRecord) -> None:
+        """Call it on the very record that is about to be replaced, or a writer could come between the two."""
+        if found.is_from_elsewhere and found.since > self._yields_after:
+            raise RunConflictError(f"{self._folder} has been taken over by a job that began after this one.")
 
     def _inherit(self, found: LockRecord) -> None:
         self.rival = found.owner.split()[-1] if found.is_from_elsewhere else None
@@ -145,12 +151,6 @@ def read_record(folder: Folder) -> LockRecord:
         return LockRecord.decode(folder.read(LOCK, LONGEST_RECORD))
     except CheckpointNotFoundError:
         return LockRecord()
-
-
-def is_locked_since(folder: Folder, moment: float) -> bool:
-    """Whether a writer on another host has taken the folder's lock after `moment`, by that host's clock."""
-    record = read_record(folder)
-    return record.is_from_elsewhere and record.since > moment
 
 
 def _parse(owner: str) -> _Owner | None:

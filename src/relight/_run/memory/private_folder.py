@@ -1,6 +1,7 @@
 """A local folder whose content only its owner can read, since every user of a host shares `/dev/shm`."""
 
 import contextlib
+import math
 import mmap
 import os
 import stat
@@ -57,8 +58,8 @@ class PrivateFolder(LocalFolder):
         self._hide(name)
         return writer
 
-    def lock(self) -> Lock:
-        lock = super().lock()
+    def lock(self, yields_after: float = math.inf) -> Lock:
+        lock = super().lock(yields_after)
         self._hide(LOCK)
         return lock
 

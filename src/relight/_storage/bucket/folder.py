@@ -1,6 +1,7 @@
 """A key prefix in a bucket, as a folder."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
@@ -156,8 +157,8 @@ class BucketFolder(Folder):
                 if self._is_real_folder() and not self.entries():
                     self.parent()._delete(self.name)
 
-    def lock(self) -> Lock:
-        return BucketLock(self, f"{self._client.url.bucket}/{self._key}")
+    def lock(self, yields_after: float = math.inf) -> Lock:
+        return BucketLock(self, f"{self._client.url.bucket}/{self._key}", yields_after)
 
     def _at(self, name: str) -> str:
         """Returns the key of an entry."""

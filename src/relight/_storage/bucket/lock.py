@@ -17,8 +17,8 @@ class BucketLock(NamedLock):
     compare-and-set, so a successor sees exactly the notes that were accepted before it came.
     """
 
-    def __init__(self, folder: Folder, key: str) -> None:
-        super().__init__(folder.location)
+    def __init__(self, folder: Folder, key: str, yields_after: float) -> None:
+        super().__init__(folder.location, yields_after)
         self._place = folder
         # The lock ends with its own place, so that one which was copied along with a live run doesn't hold the copy.
         self._key = key.encode()
@@ -62,6 +62,7 @@ class BucketLock(NamedLock):
             record = LockRecord()
             if found is not None and found.endswith(b"\n" + self._key):
                 record = LockRecord.decode(found)
+            self._yield_to_later_writer(record)
             if record.is_alive:
                 raise self._busy(record)
             self._inherit(record)
