@@ -82,7 +82,8 @@ def fork_rank(rank, ranks, rendezvous, *job):
         train(*job)
         os._exit(0)
     except BaseException:
-        (job[0] / "error").write_text(traceback.format_exc())
+        with (job[0] / "error").open("a") as errors:  # A rank that fails makes the others fail too.
+            traceback.print_exc(file=errors)
     finally:
         os._exit(1)
 
