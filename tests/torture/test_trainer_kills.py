@@ -55,6 +55,7 @@ def train(folder, arguments, options, pipe, may_end):
     """What a job script does. Stock Trainer raises if it is told to resume and has no checkpoint."""
     arguments = {"max_steps": STEPS, "save_steps": 2, "save_total_limit": 2} | arguments
     trainer = trainers.new_trainer(folder / "run", options, callbacks=[Ticks(pipe)], **arguments)
+    (folder / "run").mkdir(exist_ok=True)  # Trainer makes it only on rank 0, which may come last.
     resume = options is not None or transformers.trainer_utils.get_last_checkpoint(folder / "run")
     weights = trainers.trained(trainer, resume)
     if not may_end:
