@@ -32,6 +32,14 @@ _OUR_FILE = re.compile(
     rf"{_DATA_FILE}|index-({_ATTEMPT})-(?:\d+|layout)\.json|replaced-({_ATTEMPT})\.json|probe-({_ATTEMPT})-\d+"
     rf"|plain-({_ATTEMPT})\.json|peer-({_ATTEMPT})-\d+\.json"
 )
+_ATTEMPT_GLOB = "[0-9a-f]" * 12
+# The data files, the indexes and the list of plain files, for tools that take shell patterns.
+ATTEMPT_FILE_GLOBS = (
+    f"*-{_ATTEMPT_GLOB}-*.safetensors",
+    f"*-{_ATTEMPT_GLOB}-*.compressed",
+    f"index-{_ATTEMPT_GLOB}-*.json",
+    f"plain-{_ATTEMPT_GLOB}.json",
+)
 _WRITERS_FILE = re.compile(rf"[A-Za-z0-9_]+-{_ATTEMPT}-(\d+)(?:\.json|-\d+\.(?:safetensors|compressed))")
 _NODE_FOLDER = re.compile(r"node-\d+")
 _BESIDE_WHOLE = "-partial"

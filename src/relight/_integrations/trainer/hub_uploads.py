@@ -3,18 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from relight._native import schema
 from relight._storage import PENDING
 
 # The lock and its like are about one folder. In a clone of the repository, they would speak of a writer that it lacks.
 _NOT_FOR_THE_HUB = (".relight-*", f"*{PENDING}*")
 _LAST_CHECKPOINT = "last-checkpoint"
-_ATTEMPT = "[0-9a-f]" * 12
-_FILES_OF_AN_ATTEMPT = (
-    f"*-{_ATTEMPT}-*.safetensors",
-    f"*-{_ATTEMPT}-*.compressed",
-    f"index-{_ATTEMPT}-*.json",
-    f"plain-{_ATTEMPT}.json",
-)
 
 
 def adapted(upload_folder: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +19,7 @@ def adapted(upload_folder: Callable[..., Any]) -> Callable[..., Any]:
         if arguments.get("path_in_repo") == _LAST_CHECKPOINT:
             # Trainer counts on each upload writing over the one before, but our files have new names in each save.
             # The Hub deletes the old ones in the commit that adds the new.
-            arguments.setdefault("delete_patterns", list(_FILES_OF_AN_ATTEMPT))
+            arguments.setdefault("delete_patterns", list(schema.ATTEMPT_FILE_GLOBS))
         return upload_folder(**arguments)
 
     return upload
