@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from support.loading import (
@@ -68,12 +70,14 @@ def test_state_that_an_abandoned_pass_left_unclear_is_reported():
     assert exact == [False, True, True]
 
 
-def test_replay_passes_a_bad_batch_that_the_loop_had_passed():
-    def collate(samples):
-        if samples[0][0] == 2:
-            raise KeyError("bad batch")
-        return torch.stack(samples)
+def refuse_batch_from(first, samples):
+    if samples[0][0] == first:
+        raise KeyError("bad batch")
+    return torch.stack(samples)
 
+
+def test_replay_passes_a_bad_batch_that_the_loop_had_passed():
+    collate = functools.partial(refuse_batch_from, 2)
     loader, resumed = (relight.DataLoader(Stream(10), 2, collate_fn=collate) for _ in range(2))
     batches = iter(loader)
     next(batches)
@@ -84,16 +88,11 @@ def test_replay_passes_a_bad_batch_that_the_loop_had_passed():
     assert rows(resumed) == rows(batches)
 
 
-def refuse_first_sample(samples):
-    if samples[0][0] == 0:
-        raise KeyError("bad batch")
-    return torch.stack(samples)
-
-
 @pytest.mark.parametrize("dataset", [Stream(20), Augmented(20)], ids=["stream", "map-style"])
 def test_worker_whose_last_batch_failed_is_reported_until_it_gives_another(dataset):
     def build():
-        return relight.resumable(torch.utils.data.DataLoader(dataset, 2, num_workers=2, collate_fn=refuse_first_sample))
+        collate = functools.partial(refuse_batch_from, 0)
+        return relight.resumable(torch.utils.data.DataLoader(dataset, 2, num_workers=2, collate_fn=collate))
 
     loader = build()
     batches = iter(loader)
