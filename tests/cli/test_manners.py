@@ -30,7 +30,7 @@ def on_terminal(*words):
     return output.decode()
 
 
-@pytest.mark.parametrize("command", ["ls", "inspect", "verify", "diff", "prune", "convert", "check"])
+@pytest.mark.parametrize("command", ["ls", "inspect", "verify", "diff", "prune", "convert", "average", "check"])
 def test_help_has_an_example(command):
     text = relight_says(command, "--help")
     assert f"Example: relight {command}" in text and "json" in text
@@ -77,6 +77,12 @@ def test_ls_and_prune_import_no_torch(make_run):
         )
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
         assert done.returncode == 0 and "typer" in imported and not {"torch", "numpy"} & imported
+
+
+def test_average_draws_a_bar_that_advances_only_on_a_terminal(make_run, tmp_path):
+    words = ["average", make_run({1: 1.0, 2: 1.0}), "--last", 2, "--component", "weights"]
+    assert re.search(r"Averaging.*[1-9][\d.,]*/\? ", on_terminal(*words, tmp_path / "shown"))
+    assert "Averaging" not in relight_says(*words, tmp_path / "piped")
 
 
 def test_a_closed_pipe_gives_no_traceback(make_run):

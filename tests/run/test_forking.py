@@ -92,3 +92,19 @@ def test_maybe_save_outside_a_with_warns_once(tmp_path):
             checkpointer.maybe_save(step)
         Checkpointer(tmp_path, {}, signals=()).maybe_save(1)
     assert len(warned) == 1 and warned[0].filename == __file__
+
+
+def test_a_run_in_a_bucket_is_forked_rolled_back_and_cleared(bucket):
+    parent = trained_state()
+    relight.save(parent, f"{bucket}/parent", step=10)
+    fork = f"{bucket}/fork"
+    with Checkpointer(fork, state := new_state(1)) as checkpointer:
+        assert checkpointer.resume(start_from=f"{bucket}/parent").step == 10
+        assert_same_state(state, parent)
+        checkpointer.save(11)
+        checkpointer.save(20)
+        checkpointer.resume(step=11)
+        checkpointer.save(12)
+    assert sorted(steps(fork)) == [11, 12, 20]
+    assert CliRunner().invoke(app, ["prune", fork, "--set-aside"]).exit_code == 0
+    assert steps(fork) == [11, 12]
