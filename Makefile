@@ -5,7 +5,7 @@ PYTHON := .venv/bin/python
 INSTALL := $(PYTHON) -m pip install --quiet --constraint constraints.txt
 VENV := .venv/.ready
 ON_GPU := PYTHONPATH=src:$$PYTHONPATH $(or $(GPU_PYTHON),$(PYTHON))
-BENCHMARKS ?= race first_save lost_time growth memory loader ranks replicas scale scale_nodes convert torch_file object_store fewer_bytes listing trainer snapshots
+BENCHMARKS ?= race first_save lost_time growth memory loader ranks replicas scale scale_nodes convert average torch_file object_store fewer_bytes listing trainer snapshots
 
 export GLOO_SOCKET_IFNAME ?= $(if $(filter Darwin,$(shell uname)),lo0,lo)
 
